@@ -3,11 +3,41 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memres::cudarc::driver::{CudaContext, sys};
-use memres::{Error, MemoryResource, Stream};
+use memres::{DeviceBuffer, Error, MemoryResource, Stream};
 
 use crate::support::*;
 
+/// One stack for each thing that a free may do with its stream.
+const FREES: [&str; 6] =
+    ["pool(device)", "device", "pinned", "async", "guard(pool(device))", "bump(device, size=8MiB)"];
+
 on_both_back_ends! {
+    fn buffers_may_be_dropped_while_another_thread_begins_to_capture_their_stream(rig) {
+        for description in FREES {
+            let (stack, [stream, joined]) = (rig.stack(description), rig.streams());
+            let on_either = [&stream, &joined].into_iter().cycle().take(2000);
+            let buffers: Vec<_> = on_either.map(|on| DeviceBuffer::<u8>::zeroed_in(8, on, stack.clone()).unwrap()).collect();
+            std::thread::scope(|scope| {
+                let dropper = scope.spawn(|| drop(buffers));
+                while !dropper.is_finished() {
+                    let captured = stream.capture(|| joined.wait_for(&stream).and_then(|()| stream.wait_for(&joined)));
+                    assert_eq!(captured.err(), None, "{description}");
+                }
+            });
+        }
+    }
+
+    fn a_buffer_of_the_legacy_stream_may_be_dropped_during_a_capture_that_forbids_that_stream(rig) {
+        for description in FREES {
+            let stack = rig.stack(description);
+            let buffer = DeviceBuffer::<u8>::zeroed_in(8, &rig.device.legacy_stream(), stack.clone()).unwrap();
+            let captured = rig.device.per_thread_stream().capture(|| Ok::<_, Error>(drop(buffer)));
+            assert!(captured.is_ok(), "{description}: {captured:?}");
+            drop(captured);
+            assert!(eventually(|| stack.trim().is_ok() && stack.usage().live + stack.usage().pending == 0), "{description}");
+        }
+    }
+
     fn a_graph_keeps_its_temporaries_until_it_is_gone(rig) {
         let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
         let captured = stream.capture(|| Ok::<_, Error>([(); 3].map(|()| rig.cycle(&pool, 8 * MIB, &stream))));

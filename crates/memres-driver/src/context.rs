@@ -3,11 +3,11 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::defer::Backlog;
 use crate::synchronizations::Synchronizations;
-use crate::{Driver, DriverError, Origin, RawEvent, Result};
+use crate::{Driver, DriverError, Origin, RawEvent, RawStream, Result};
 
 const MAX_SPARE_EVENTS: usize = 1024;
 
@@ -21,6 +21,8 @@ pub(crate) struct Context {
     spare_events: Mutex<Vec<RawEvent>>,
     pub(crate) synchronizations: Synchronizations,
     notifier: Mutex<Option<Sender<Call>>>,
+    /// Held to write while a stream enters a capture, and to read by calls that would break one.
+    captures: RwLock<()>,
 }
 
 impl Context {
@@ -32,7 +34,28 @@ impl Context {
             spare_events: Mutex::default(),
             synchronizations: Synchronizations::default(),
             notifier: Mutex::default(),
+            captures: RwLock::default(),
         })
+    }
+
+    /// Makes a brief driver call, unless it would be captured or break a capture. Ours cannot begin in between.
+    #[inline]
+    pub(crate) fn unless_capturing<T>(
+        &self,
+        stream: &RawStream,
+        operation: &'static str,
+        call: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.origin.check()?;
+        let _none_begins = self.captures.read();
+        if self.driver.is_capturing(stream) { Err(DriverError::Capturing(operation)) } else { call() }
+    }
+
+    /// Makes the driver call by which a stream enters a capture.
+    pub(crate) fn enter_capture(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.origin.check()?;
+        let _alone = self.captures.write();
+        call()
     }
 
     pub(crate) fn take_event(&self) -> Result<RawEvent> {

@@ -130,9 +130,8 @@ impl Stream {
             (Some(own), Some(theirs)) if theirs.is_capturing() => {
                 let (raw, driver) = (self.raw_for(&theirs.device, "waiting")?, theirs.device.driver());
                 let event = driver.event_create()?;
-                let waited = driver
-                    .event_record(&event, &theirs.raw)
-                    .and_then(|()| own.device.driver().stream_wait(raw, &event));
+                let join = || own.device.context().enter_capture(|| own.device.driver().stream_wait(raw, &event));
+                let waited = driver.event_record(&event, &theirs.raw).and_then(|()| join());
                 driver.event_destroy(event);
                 self.note_capture();
                 waited
@@ -177,7 +176,19 @@ impl Stream {
     /// Whether the work queued so far is done. During a capture it is not.
     pub fn is_idle(&self) -> Result<bool> {
         let Some(handle) = &self.0 else { return Ok(true) };
-        if handle.is_capturing() { Ok(false) } else { handle.device.driver().stream_query(&handle.raw) }
+        match self.unless_capturing("asking a stream", || handle.device.driver().stream_query(&handle.raw)) {
+            Err(DriverError::Capturing(_)) => Ok(false),
+            answer => answer,
+        }
+    }
+
+    /// Makes a brief driver call on the stream, or refuses the named operation if the call would be captured or break a
+    /// capture. Frees need this, since a drop does not know what other threads are doing with a buffer's stream.
+    #[doc(hidden)]
+    #[inline]
+    pub fn unless_capturing<T>(&self, operation: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (device, raw) = self.parts(operation)?;
+        device.context().unless_capturing(raw, operation, call)
     }
 
     /// Blocks until the work queued so far is done. After an error it is done too, or will never run, unless the error

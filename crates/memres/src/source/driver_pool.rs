@@ -86,9 +86,9 @@ impl AsyncResource {
 }
 
 impl Shared {
-    /// The stream's handle, if the driver can order an allocation or a free on it.
+    /// The stream's handle, if the driver can order an allocation on it.
     fn usable<'a>(&self, stream: &'a Stream) -> Option<&'a RawStream> {
-        stream.raw_for(&self.device, "allocating").ok().filter(|_| !stream.is_capturing())
+        stream.raw_for(&self.device, "allocating").ok().filter(|raw| !self.device.driver().is_capturing(raw))
     }
 
     fn side(&self) -> Result<&RawStream, DriverError> {
@@ -159,9 +159,11 @@ unsafe impl MemoryResource for AsyncResource {
             return;
         }
         let graph = take_graph_fence(&block);
-        let raw = self.0.usable(stream).filter(|_| graph.is_none());
+        let device = &self.0.device;
         // SAFETY: the caller's promise.
-        if raw.is_some_and(|raw| unsafe { self.0.device.driver().pool_free(block.address(), raw) }.is_ok()) {
+        let free_in_order =
+            || unsafe { device.driver().pool_free(block.address(), stream.raw_for(device, "freeing")?) };
+        if graph.is_none() && stream.unless_capturing("freeing", free_in_order).is_ok() {
             return self.0.note_use_of(stream);
         }
         let shared = self.0.clone();

@@ -41,13 +41,14 @@ impl Canary {
         self.finish_side_work()
     }
 
-    /// Queues its writing.
+    /// Queues its writing, unless a capture is in the way.
     ///
     /// # Safety
     /// As [`Stream::fill_raw`].
     pub(super) unsafe fn queue(&self, range: Range<usize>, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.fill_raw(range.start, CANARY, range.len()) }?)
+        let fill = || unsafe { stream.fill_raw(range.start, CANARY, range.len()) };
+        Ok(stream.unless_capturing("guarding a block", fill)?)
     }
 
     /// Leaves no work pending, even if it fails. Unlike the stream's own wait, it runs no deferred actions, of which the
