@@ -50,14 +50,15 @@ pub fn sizes(stream: &Stream) -> Result<()> {
     let cudarc = theirs(theirs(CudaContext::new(0))?.new_stream())?;
     println!("GB/s, or us below 1 MiB; ours / the driver's copy and synchronise (to_vec: cudarc's clone_dtoh)");
     println!(
-        "{:>10}{:>15}{:>15}{:>15}{:>15}{:>15}{:>15}",
-        "", "pageable up", "down", "upload.wait", "to_vec", "pinned up", "down"
+        "{:>10}{:>16}{:>16}{:>16}{:>16}{:>16}{:>16}{:>16}",
+        "", "pageable up", "down", "upload.wait", "to_vec", "pinned up", "down", "on the device"
     );
     for bytes in [8, 4 * KIB, 200 * KIB, MIB, 3 * MIB + 5, 16 * MIB, 100 * MIB, GIB] {
         let data = numbered::<u8>(bytes);
         let (mut pageable, mut pinned) = (data.clone(), HostBuffer::from_slice(&data, stream.device().unwrap())?);
         let (mut device, peer) = (DeviceBuffer::<u8>::zeroed(bytes, stream)?, theirs(cudarc.alloc_zeros::<u8>(bytes))?);
-        let at = device.on_mut(stream)?.address();
+        let mut twin = DeviceBuffer::<u8>::zeroed(bytes, stream)?;
+        let (at, in_twin) = (device.on_mut(stream)?.address(), twin.on_mut(stream)?.address());
         // Our blocking copies have waited already, so only the driver's get a synchronise.
         let beside = |ours: &mut dyn FnMut() -> Result<()>, peer: &dyn Fn() -> Result<()>| {
             // A large copy leaves the caches in a state that suits its own next turn, and not its rival's.
@@ -87,10 +88,14 @@ pub fn sizes(stream: &Stream) -> Result<()> {
             beside(&mut || device.to_vec(stream).map(drop), &|| theirs(cudarc.clone_dtoh(&peer)).map(drop))?,
             beside(&mut || memres::copy(&pinned, &mut device, stream), &raw(at, in_pinned))?,
             beside(&mut || memres::copy(&device, &mut pinned, stream), &raw(in_pinned, at))?,
+            beside(
+                &mut || memres::copy(&device, &mut twin, stream).and_then(|()| Ok(stream.synchronize()?)),
+                &raw(in_twin, at),
+            )?,
         ];
-        assert!(*pinned == data);
+        assert!(*pinned == data && twin.to_vec(stream)? == data);
         let cells: String =
-            pairs.iter().map(|[ours, peer]| format!("{:>15}", format!("{ours:.1} / {peer:.1}"))).collect();
+            pairs.iter().map(|[ours, peer]| format!("{:>16}", format!("{ours:.1} / {peer:.1}"))).collect();
         println!("{:>10}{cells}", Size(bytes));
     }
     println!("staging holds {}", Size(Current::staging(stream.device().unwrap()).get()?.reserved_bytes()));
