@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memres::cudarc::driver::{CudaContext, sys};
+use memres::sim::ViolationKind;
 use memres::{DeviceBuffer, Error, MemoryResource, Stream};
 
 use crate::support::*;
@@ -11,8 +12,12 @@ use crate::support::*;
 const FREES: [&str; 6] =
     ["pool(device)", "device", "pinned", "async", "guard(pool(device))", "bump(device, size=8MiB)"];
 
+fn is_all_free(stack: &impl MemoryResource) -> bool {
+    stack.trim().is_ok() && stack.usage().live + stack.usage().pending == 0
+}
+
 on_both_back_ends! {
-    fn buffers_may_be_dropped_while_another_thread_begins_to_capture_their_stream(rig) {
+    fn buffers_may_be_dropped_while_another_thread_begins_and_ends_captures_of_their_stream(rig) {
         for description in FREES {
             let (stack, [stream, joined]) = (rig.stack(description), rig.streams());
             let on_either = [&stream, &joined].into_iter().cycle().take(2000);
@@ -24,7 +29,29 @@ on_both_back_ends! {
                     assert_eq!(captured.err(), None, "{description}");
                 }
             });
+            assert!(eventually(|| is_all_free(&stack)), "{description}: {:?}", stack.usage());
         }
+    }
+
+    fn a_copy_that_races_with_captures_of_its_stream_is_right_or_fails(rig) {
+        let (pool, [stream, other]) = (rig.stack("pool(device)"), rig.streams());
+        let round_trip = |value| DeviceBuffer::from_slice_in(&[value; 8], &stream, pool.clone())?.to_vec(&stream);
+        std::thread::scope(|scope| {
+            let copier = scope.spawn(|| {
+                for value in 0..5000u32 {
+                    assert!(round_trip(value).map_or(true, |back| back == [value; 8]));
+                    // Like the copies and the captures, these may fail.
+                    let _ = (other.wait(&stream.fence()), stream.synchronize());
+                }
+            });
+            while !copier.is_finished() {
+                let _ = stream.capture(|| Ok::<_, Error>(()));
+            }
+        });
+        let seen = rig.device.simulator().map(|simulator| simulator.take_violations()).unwrap_or_default();
+        assert!(seen.iter().all(|violation| violation.kind == ViolationKind::CaptureBroken), "{seen:?}");
+        assert_eq!(round_trip(7).unwrap(), [7; 8]);
+        assert!(eventually(|| is_all_free(&pool)), "{:?}", pool.usage());
     }
 
     fn a_buffer_of_the_legacy_stream_may_be_dropped_during_a_capture_that_forbids_that_stream(rig) {
@@ -34,7 +61,7 @@ on_both_back_ends! {
             let captured = rig.device.per_thread_stream().capture(|| Ok::<_, Error>(drop(buffer)));
             assert!(captured.is_ok(), "{description}: {captured:?}");
             drop(captured);
-            assert!(eventually(|| stack.trim().is_ok() && stack.usage().live + stack.usage().pending == 0), "{description}");
+            assert!(eventually(|| is_all_free(&stack)), "{description}");
         }
     }
 

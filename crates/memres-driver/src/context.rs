@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -21,7 +22,7 @@ pub(crate) struct Context {
     spare_events: Mutex<Vec<RawEvent>>,
     pub(crate) synchronizations: Synchronizations,
     notifier: Mutex<Option<Sender<Call>>>,
-    /// Held to write while a stream enters a capture, and to read by calls that would break one.
+    /// Held to write while a capture begins, ends or changes, and to read by calls that must not meet that.
     captures: RwLock<()>,
 }
 
@@ -51,11 +52,27 @@ impl Context {
         if self.driver.is_capturing(stream) { Err(DriverError::Capturing(operation)) } else { call() }
     }
 
-    /// Makes the driver call by which a stream enters a capture.
-    pub(crate) fn enter_capture(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Makes a driver call that begins, joins or ends a capture, or changes its graph, which has no lock of its own.
+    pub(crate) fn change_capture<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.origin.check()?;
         let _alone = self.captures.write();
         call()
+    }
+
+    /// The number of the stream's capture. The driver can crash if it is asked while that ends.
+    pub(crate) fn capture_id(&self, stream: &RawStream) -> Option<u64> {
+        self.origin.check().ok()?;
+        let _none_ends = self.captures.read();
+        self.driver.capture_id(stream)
+    }
+
+    /// Has the graph of the stream's capture `id` keep `value`. Returns false if another thread has ended that capture.
+    pub(crate) fn retain_in_capture(&self, stream: &RawStream, id: u64, value: Arc<dyn Any + Send + Sync>) -> bool {
+        let retain = || {
+            let goes_on = self.driver.capture_id(stream) == Some(id);
+            Ok(goes_on.then(|| self.driver.capture_retain(stream, value)))
+        };
+        self.change_capture(retain) == Ok(Some(()))
     }
 
     pub(crate) fn take_event(&self) -> Result<RawEvent> {

@@ -243,7 +243,7 @@ pub trait Driver: Any + Send + Sync {
     /// The unique number of the stream's capture, if it has a valid one.
     fn capture_id(&self, stream: &RawStream) -> Option<u64>;
     /// Keeps `value` until the graph being captured, its executables and their launches are gone; on failure, for ever.
-    /// Dropping `value` must not call the driver.
+    /// Dropping `value` must not call the driver, and no other thread may end the capture during this call.
     fn capture_retain(&self, stream: &RawStream, value: Arc<dyn Any + Send + Sync>);
     /// Begins a capture.
     fn capture_begin(&self, stream: &RawStream) -> Result<()>;

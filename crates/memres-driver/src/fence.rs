@@ -24,17 +24,13 @@ impl Event {
 
     fn record_and_query(context: &Arc<Context>, stream: &RawStream) -> Result<Self> {
         let driver = &context.driver;
-        let capturing = || if driver.is_capturing(stream) { Err(DriverError::Capturing("waiting")) } else { Ok(()) };
         let raw = context.take_event()?;
-        let record = || driver.event_record(&raw, stream);
-        let recorded = if stream.0 == RawStream::LEGACY.0 {
-            // Only here would the record itself break someone's capture.
-            context.unless_capturing(stream, "waiting", record)
-        } else {
-            // Another thread may begin a capture at any moment, and a query of a captured event breaks it: so check
-            // after the record. If a whole capture fitted in between, the query fails and harms nothing.
-            record().and_then(|()| capturing())
-        };
+        // A query of a captured event breaks the capture, and can crash the driver if that is just ending. A capture
+        // that is not ours may begin at any moment, so check again after the record.
+        let recorded = context.unless_capturing(stream, "waiting", || {
+            driver.event_record(&raw, stream)?;
+            if driver.is_capturing(stream) { Err(DriverError::Capturing("waiting")) } else { Ok(()) }
+        });
         match recorded.and_then(|()| driver.event_query(&raw)) {
             Ok(complete) => Ok(Self { context: context.clone(), raw, complete: complete.into() }),
             Err(error) => {

@@ -35,7 +35,7 @@ impl GraphFamily {
             queues.len() - 1
         });
         if stream.with_queue(|queue| queue.enter_capture(id, &queues[index].1)) {
-            device.driver().capture_retain(raw, self.token.clone());
+            device.context().retain_in_capture(raw, id, self.token.clone());
         }
     }
 }

@@ -88,18 +88,19 @@ impl Queue {
         result
     }
 
-    /// The timeline of the capture that `stream`, this queue's stream, is in; its own if that capture is void.
+    /// The timeline of the capture that `stream`, this queue's stream, is in; its own if that is void or over.
     #[cold]
     pub(crate) fn captured_timeline(&self, context: &Arc<Context>, stream: &RawStream) -> Timeline {
-        let Some(id) = context.driver.capture_id(stream) else { return self.timeline.clone() };
+        let Some(id) = context.capture_id(stream) else { return self.timeline.clone() };
         let mut capture = self.capture.lock();
         if let Some((_, queue)) = capture.as_ref().filter(|known| known.0 == id) {
             return queue.timeline.clone();
         }
         let graph = Arc::new(());
-        let queue = self.of_graph(context, &graph);
-        context.driver.capture_retain(stream, graph);
-        capture.insert((id, queue)).1.timeline.clone()
+        if !context.retain_in_capture(stream, id, graph.clone()) {
+            return self.timeline.clone();
+        }
+        capture.insert((id, self.of_graph(context, &graph))).1.timeline.clone()
     }
 
     /// The queue of work that is captured on this one, and may run for as long as `graph` lives.

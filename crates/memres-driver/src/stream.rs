@@ -130,8 +130,10 @@ impl Stream {
             (Some(own), Some(theirs)) if theirs.is_capturing() => {
                 let (raw, driver) = (self.raw_for(&theirs.device, "waiting")?, theirs.device.driver());
                 let event = driver.event_create()?;
-                let join = || own.device.context().enter_capture(|| own.device.driver().stream_wait(raw, &event));
-                let waited = driver.event_record(&event, &theirs.raw).and_then(|()| join());
+                let waited = theirs.device.context().change_capture(|| {
+                    driver.event_record(&event, &theirs.raw)?;
+                    own.device.driver().stream_wait(raw, &event)
+                });
                 driver.event_destroy(event);
                 self.note_capture();
                 waited
@@ -156,7 +158,7 @@ impl Stream {
         self.0
             .as_ref()
             .filter(|handle| handle.is_capturing())
-            .and_then(|handle| handle.device.driver().capture_id(&handle.raw))
+            .and_then(|handle| handle.device.context().capture_id(&handle.raw))
     }
 
     /// The driver's number for the stream, which unlike the handle is never used again. None during a capture.

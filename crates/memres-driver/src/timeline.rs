@@ -170,7 +170,7 @@ impl Timeline {
     pub(crate) fn begin_capture(&self, context: &Arc<Context>, stream: &RawStream) -> Result<()> {
         let mut state = self.0.state.write();
         let mark = Event::record(context, stream)?;
-        context.enter_capture(|| context.driver.capture_begin(stream))?;
+        context.change_capture(|| context.driver.capture_begin(stream))?;
         if let State::Stream { before_capture, .. } = &mut *state {
             *before_capture = Some(mark);
         }
@@ -182,7 +182,7 @@ impl Timeline {
         if let State::Stream { before_capture, .. } = &mut *state {
             *before_capture = None;
         }
-        context.driver.capture_end(stream)
+        context.change_capture(|| context.driver.capture_end(stream))
     }
 
     /// Whether anything but its queue refers to it.

@@ -127,9 +127,10 @@ fn free_after(mut entries: Vec<Entry>, block: Block, resource: impl MemoryResour
         // Its own stream has the quickest use for it, unless the CPU must wait for that stream or a graph would keep it.
         None if block.kind().is_host_accessible() || home.is_capturing() => Some(Stream::NONE),
         None => Some(home.clone()),
-        Some(Work::Queued { stream, .. }) => {
-            let now = stream.timeline();
-            if entries.iter().all(|entry| entry.timeline() == Some(&now)) {
+        Some(Work::Queued { stream, timeline, .. }) => {
+            // A buffer that no graph has used keeps out of a capture, which another thread may be about to end.
+            let is_current = (timeline.is_graph() || !stream.is_capturing()) && stream.timeline_key() == timeline.key();
+            if is_current && entries.iter().all(|entry| entry.timeline() == Some(timeline)) {
                 Some(stream.clone())
             } else {
                 joined(&entries, stream)
