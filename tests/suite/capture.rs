@@ -3,8 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memres::cudarc::driver::{CudaContext, sys};
-use memres::sim::ViolationKind;
-use memres::{DeviceBuffer, Error, MemoryResource, Stream};
+use memres::{DeviceBuffer, DriverError, Error, MemoryResource, Stream};
 
 use crate::support::*;
 
@@ -33,25 +32,26 @@ on_both_back_ends! {
         }
     }
 
-    fn a_copy_that_races_with_captures_of_its_stream_is_right_or_fails(rig) {
-        let (pool, [stream, other]) = (rig.stack("pool(device)"), rig.streams());
-        let round_trip = |value| DeviceBuffer::from_slice_in(&[value; 8], &stream, pool.clone())?.to_vec(&stream);
-        std::thread::scope(|scope| {
-            let copier = scope.spawn(|| {
-                for value in 0..5000u32 {
-                    assert!(round_trip(value).map_or(true, |back| back == [value; 8]));
-                    // Like the copies and the captures, these may fail.
-                    let _ = (other.wait(&stream.fence()), stream.synchronize());
+    fn copies_and_waits_that_race_with_captures_of_their_stream_are_right_or_fail_and_break_none(rig) {
+        for description in ["pool(device)", "async"] {
+            let (pool, [stream, other]) = (rig.stack(description), rig.streams());
+            let round_trip = |value| DeviceBuffer::from_slice_in(&[value; 8], &stream, pool.clone())?.to_vec(&stream);
+            std::thread::scope(|scope| {
+                let copier = scope.spawn(|| {
+                    for value in 0..2000u32 {
+                        assert!(round_trip(value).map_or(true, |back| back == [value; 8]));
+                        for wait in [other.wait(&stream.fence()), stream.synchronize(), rig.device.synchronize()] {
+                            assert!(matches!(wait, Ok(()) | Err(DriverError::Capturing(_))), "{wait:?}");
+                        }
+                    }
+                });
+                while !copier.is_finished() {
+                    stream.capture(|| Ok::<_, Error>(())).unwrap();
                 }
             });
-            while !copier.is_finished() {
-                let _ = stream.capture(|| Ok::<_, Error>(()));
-            }
-        });
-        let seen = rig.device.simulator().map(|simulator| simulator.take_violations()).unwrap_or_default();
-        assert!(seen.iter().all(|violation| violation.kind == ViolationKind::CaptureBroken), "{seen:?}");
-        assert_eq!(round_trip(7).unwrap(), [7; 8]);
-        assert!(eventually(|| is_all_free(&pool)), "{:?}", pool.usage());
+            assert_eq!(round_trip(7).unwrap(), [7; 8]);
+            assert!(eventually(|| is_all_free(&pool)), "{description}: {:?}", pool.usage());
+        }
     }
 
     fn a_buffer_of_the_legacy_stream_may_be_dropped_during_a_capture_that_forbids_that_stream(rig) {

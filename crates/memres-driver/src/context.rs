@@ -22,8 +22,8 @@ pub(crate) struct Context {
     spare_events: Mutex<Vec<RawEvent>>,
     pub(crate) synchronizations: Synchronizations,
     notifier: Mutex<Option<Sender<Call>>>,
-    /// Held to write while a capture begins, ends or changes, and to read by calls that must not meet that.
-    captures: RwLock<()>,
+    /// How many captures memres has going on. A wait for the whole device would break them, and holds this to read.
+    pub(crate) captures: RwLock<usize>,
 }
 
 impl Context {
@@ -39,7 +39,7 @@ impl Context {
         })
     }
 
-    /// Makes a brief driver call, unless it would be captured or break a capture. Ours cannot begin in between.
+    /// Makes a driver call, unless it would be captured or break a capture. Ours cannot begin in between.
     #[inline]
     pub(crate) fn unless_capturing<T>(
         &self,
@@ -48,31 +48,16 @@ impl Context {
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         self.origin.check()?;
-        let _none_begins = self.captures.read();
-        if self.driver.is_capturing(stream) { Err(DriverError::Capturing(operation)) } else { call() }
-    }
-
-    /// Makes a driver call that begins, joins or ends a capture, or changes its graph, which has no lock of its own.
-    pub(crate) fn change_capture<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.origin.check()?;
-        let _alone = self.captures.write();
-        call()
-    }
-
-    /// The number of the stream's capture. The driver can crash if it is asked while that ends.
-    pub(crate) fn capture_id(&self, stream: &RawStream) -> Option<u64> {
-        self.origin.check().ok()?;
-        let _none_ends = self.captures.read();
-        self.driver.capture_id(stream)
+        let checked = || if self.driver.is_capturing(stream) { Err(DriverError::Capturing(operation)) } else { call() };
+        stream.between_changes(&*self.driver, checked)
     }
 
     /// Has the graph of the stream's capture `id` keep `value`. Returns false if another thread has ended that capture.
     pub(crate) fn retain_in_capture(&self, stream: &RawStream, id: u64, value: Arc<dyn Any + Send + Sync>) -> bool {
-        let retain = || {
+        stream.between_changes(&*self.driver, || {
             let goes_on = self.driver.capture_id(stream) == Some(id);
-            Ok(goes_on.then(|| self.driver.capture_retain(stream, value)))
-        };
-        self.change_capture(retain) == Ok(Some(()))
+            goes_on.then(|| self.driver.capture_retain(stream, value)).is_some()
+        })
     }
 
     pub(crate) fn take_event(&self) -> Result<RawEvent> {
@@ -108,7 +93,11 @@ impl Context {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
-        self.synchronizations.count(|| self.driver.synchronize())
+        self.origin.check()?;
+        match *self.captures.read_recursive() {
+            0 => self.synchronizations.count(|| self.driver.synchronize()),
+            _ => Err(DriverError::Capturing("synchronising the device")),
+        }
     }
 }
 

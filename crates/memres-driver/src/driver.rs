@@ -3,16 +3,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{DeviceInfo, Result};
-
-/// A stream handle that is valid for as long as it is borrowed.
-#[derive(Debug)]
-pub struct RawStream(pub(crate) usize);
-
-impl RawStream {
-    pub(crate) const LEGACY: Self = Self(1);
-    pub(crate) const PER_THREAD: Self = Self(2);
-}
+use crate::{DeviceInfo, RawStream, Result};
 
 /// An owned event handle.
 #[derive(Debug)]

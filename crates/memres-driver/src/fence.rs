@@ -175,10 +175,11 @@ impl Fence {
     pub(crate) fn hold_back(&self, context: &Context, stream: &RawStream) -> Result<()> {
         match self.mark()? {
             mark if mark.is_known_complete() => Ok(()),
-            Mark::Event(event)
-                if event.context.driver.family() == context.driver.family() && !context.driver.is_capturing(stream) =>
-            {
-                context.driver.stream_wait(stream, &event.raw)
+            Mark::Event(event) if event.context.driver.family() == context.driver.family() => {
+                match context.unless_capturing(stream, "waiting", || context.driver.stream_wait(stream, &event.raw)) {
+                    Err(DriverError::Capturing(_)) => self.wait(),
+                    queued => queued,
+                }
             }
             _ => self.wait(),
         }

@@ -1,5 +1,6 @@
 use std::panic::{self, AssertUnwindSafe};
 
+use crate::raw_stream::OwnCapture;
 use crate::{Device, DriverError, RawGraph, Result, Stream};
 
 /// Captured work that can be run again and again. Memory that it uses goes back to its resource after it is dropped.
@@ -31,8 +32,9 @@ impl Stream {
         E: From<DriverError>,
     {
         let (device, raw) = self.parts("capturing")?;
-        let timeline = self.uncaptured_timeline();
-        timeline.begin_capture(device.context(), raw)?;
+        device.context().origin.check()?;
+        let (timeline, _counted) = (self.uncaptured_timeline(), OwnCapture::new(&device.context().captures));
+        timeline.begin_capture(self)?;
         self.note_capture();
         let outcome = panic::catch_unwind(AssertUnwindSafe(queue_work));
         let graph = timeline.end_capture(device.context(), raw).map(|raw| Graph { device: device.clone(), raw });

@@ -23,6 +23,7 @@ mod gate;
 mod graph;
 mod graph_family;
 mod queue;
+mod raw_stream;
 pub mod sim;
 mod stream;
 mod synchronizations;
@@ -32,15 +33,14 @@ mod uncaptured;
 pub use cudarc;
 pub use defer::defer;
 pub use device::{Capabilities, Device, DeviceInfo};
-pub use driver::{
-    Advice, Driver, Known, PoolUsage, Processor, RawEvent, RawGraph, RawKernel, RawPool, RawStream, Rows, Space,
-};
+pub use driver::{Advice, Driver, Known, PoolUsage, Processor, RawEvent, RawGraph, RawKernel, RawPool, Rows, Space};
 pub use error::{DriverError, code};
 pub use fence::Fence;
 pub use fork::Origin;
 pub use gate::Gate;
 pub use graph::Graph;
 pub use graph_family::GraphFamily;
+pub use raw_stream::RawStream;
 pub use stream::Stream;
 pub use timeline::{Timeline, TimelineKey};
 pub use uncaptured::Uncaptured;

@@ -91,7 +91,7 @@ impl Queue {
     /// The timeline of the capture that `stream`, this queue's stream, is in; its own if that is void or over.
     #[cold]
     pub(crate) fn captured_timeline(&self, context: &Arc<Context>, stream: &RawStream) -> Timeline {
-        let Some(id) = context.capture_id(stream) else { return self.timeline.clone() };
+        let Some(id) = context.driver.capture_id(stream) else { return self.timeline.clone() };
         let mut capture = self.capture.lock();
         if let Some((_, queue)) = capture.as_ref().filter(|known| known.0 == id) {
             return queue.timeline.clone();

@@ -41,7 +41,10 @@ impl Stream {
         let (order, raw) = match handle {
             0 | 1 => (Order::Legacy, RawStream::LEGACY),
             2 => (Order::PerThread, RawStream::PER_THREAD),
-            _ => (Order::Own(Queue::on_stream(device.context(), RawStream(handle))), RawStream(handle)),
+            _ => {
+                let raw = RawStream::shared(device.driver(), handle);
+                (Order::Own(Queue::on_stream(device.context(), raw.duplicate())), raw)
+            }
         };
         Self(Some(Arc::new(Handle { order, raw, device: device.clone(), owner })))
     }
@@ -130,7 +133,7 @@ impl Stream {
             (Some(own), Some(theirs)) if theirs.is_capturing() => {
                 let (raw, driver) = (self.raw_for(&theirs.device, "waiting")?, theirs.device.driver());
                 let event = driver.event_create()?;
-                let waited = theirs.device.context().change_capture(|| {
+                let waited = self.enter_capture(|| {
                     driver.event_record(&event, &theirs.raw)?;
                     own.device.driver().stream_wait(raw, &event)
                 });
@@ -140,6 +143,13 @@ impl Stream {
             }
             _ => self.wait(&other.fence()),
         }
+    }
+
+    /// Makes the driver calls by which the stream begins or joins a capture.
+    pub(crate) fn enter_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let handle = self.0.as_ref().ok_or(DriverError::NoStream("capturing"))?;
+        let is_non_blocking = matches!((&handle.order, &handle.owner), (Order::Own(_), Owner::Us | Owner::Cudarc(_)));
+        handle.raw.enter_capture(!is_non_blocking, calls)
     }
 
     /// To be called when the stream has entered a capture, and before that ends.
@@ -158,7 +168,7 @@ impl Stream {
         self.0
             .as_ref()
             .filter(|handle| handle.is_capturing())
-            .and_then(|handle| handle.device.context().capture_id(&handle.raw))
+            .and_then(|handle| handle.device.driver().capture_id(&handle.raw))
     }
 
     /// The driver's number for the stream, which unlike the handle is never used again. None during a capture.
@@ -184,8 +194,8 @@ impl Stream {
         }
     }
 
-    /// Makes a brief driver call on the stream, or refuses the named operation if the call would be captured or break a
-    /// capture. Frees need this, since a drop does not know what other threads are doing with a buffer's stream.
+    /// Makes a driver call on the stream, or refuses the named operation if the call would be captured or break a
+    /// capture. No capture of memres's can begin in between.
     #[doc(hidden)]
     #[inline]
     pub fn unless_capturing<T>(&self, operation: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -197,10 +207,8 @@ impl Stream {
     /// is that the stream is being captured.
     pub fn synchronize(&self) -> Result<()> {
         let Some(handle) = &self.0 else { return Ok(()) };
-        if handle.is_capturing() {
-            return Err(DriverError::Capturing("synchronising a stream"));
-        }
         let wait = || handle.device.driver().stream_synchronize(&handle.raw);
+        let wait = || self.unless_capturing("synchronising a stream", wait);
         self.uncaptured_timeline().synchronizations().count(wait)?;
         handle.device.run_deferred();
         Ok(())

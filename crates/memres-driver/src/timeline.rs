@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 use crate::context::Context;
 use crate::fence::{Event, Mark};
 use crate::synchronizations::Synchronizations;
-use crate::{DriverError, Fence, RawGraph, RawStream, Result};
+use crate::{DriverError, Fence, RawGraph, RawStream, Result, Stream};
 
 /// Tells timelines apart without touching them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -167,10 +167,13 @@ impl Timeline {
     }
 
     /// Begins a capture. The earlier work is marked first, because nothing can mark it during the capture.
-    pub(crate) fn begin_capture(&self, context: &Arc<Context>, stream: &RawStream) -> Result<()> {
-        let mut state = self.0.state.write();
-        let mark = Event::record(context, stream)?;
-        context.change_capture(|| context.driver.capture_begin(stream))?;
+    pub(crate) fn begin_capture(&self, stream: &Stream) -> Result<()> {
+        let ((device, raw), mut state) = (stream.parts("capturing")?, self.0.state.write());
+        // In one step, or another thread's work could come after the mark and yet not be captured.
+        let mark = stream.enter_capture(|| {
+            let mark = Event::record(device.context(), raw)?;
+            device.driver().capture_begin(raw).map(|()| mark)
+        })?;
         if let State::Stream { before_capture, .. } = &mut *state {
             *before_capture = Some(mark);
         }
@@ -182,7 +185,7 @@ impl Timeline {
         if let State::Stream { before_capture, .. } = &mut *state {
             *before_capture = None;
         }
-        context.change_capture(|| context.driver.capture_end(stream))
+        context.driver.capture_end(stream)
     }
 
     /// Whether anything but its queue refers to it.

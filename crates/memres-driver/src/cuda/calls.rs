@@ -8,10 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUmemPool_attribute as PoolAttribute};
+use parking_lot::Mutex;
 
 use super::api::{Access, Api, Properties, call, fetch};
 use super::{CAPTURE_RELAXED, Cuda};
 use crate::fork::quiet_in_child;
+use crate::raw_stream::change_captures;
 use crate::{
     Advice, DeviceInfo, Driver, DriverError, Known, PoolUsage, Processor, RawEvent, RawGraph, RawKernel, RawPool,
     RawStream, Result, Rows, Space, code,
@@ -41,7 +43,7 @@ impl Cuda {
     fn capture_info(&self, stream: &RawStream) -> Option<(u64, usize)> {
         let (mut status, mut id, mut graph) = (0, 0, 0);
         // SAFETY: it writes the three locals; the dependencies are optional.
-        let found = self.in_context(|api| unsafe {
+        let found = self.on_stream(stream, |api| unsafe {
             call!(
                 api,
                 cuStreamGetCaptureInfo(stream.0, &raw mut status, &raw mut id, &raw mut graph, null_mut(), null_mut())
@@ -203,7 +205,7 @@ impl Driver for Cuda {
 
     fn prefetch(&self, address: usize, bytes: usize, to: Processor, stream: &RawStream) -> Result<()> {
         // SAFETY: the handle is live, and the driver checks the range.
-        self.despite_captures(|api| unsafe {
+        self.on_stream_despite_captures(stream, |api| unsafe {
             call!(api, cuMemPrefetchAsync(address, bytes, processor_id(to), stream.0))
         })
     }
@@ -295,12 +297,14 @@ impl Driver for Cuda {
 
     unsafe fn pool_allocate(&self, pool: RawPool, bytes: usize, stream: &RawStream) -> Result<usize> {
         // SAFETY: the caller's promise; it writes one address.
-        self.despite_captures(|api| unsafe { fetch!(api, cuMemAllocFromPoolAsync(bytes, pool.0, stream.0)) })
+        self.on_stream_despite_captures(stream, |api| unsafe {
+            fetch!(api, cuMemAllocFromPoolAsync(bytes, pool.0, stream.0))
+        })
     }
 
     unsafe fn pool_free(&self, address: usize, stream: &RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.despite_captures(|api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
+        self.on_stream_despite_captures(stream, |api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
     }
 
     unsafe fn pool_trim(&self, pool: RawPool) -> Result<()> {
@@ -325,7 +329,7 @@ impl Driver for Cuda {
     fn stream_create(&self) -> Result<RawStream> {
         const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: it writes one handle.
-        self.despite_captures(|api| unsafe { fetch!(api, cuStreamCreate(NON_BLOCKING)) }).map(RawStream)
+        self.despite_captures(|api| unsafe { fetch!(api, cuStreamCreate(NON_BLOCKING)) }).map(RawStream::private)
     }
 
     unsafe fn stream_destroy(&self, stream: &RawStream) {
@@ -335,30 +339,32 @@ impl Driver for Cuda {
 
     fn stream_synchronize(&self, stream: &RawStream) -> Result<()> {
         // SAFETY: the handle is live.
-        self.despite_captures(|api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
+        self.on_stream_despite_captures(stream, |api| unsafe { call!(api, cuStreamSynchronize(stream.0)) })
     }
 
     fn stream_id(&self, stream: &RawStream) -> Result<u64> {
         let mut id = 0;
         // SAFETY: the handle is live, and it writes one integer.
-        self.in_context(|api| unsafe { call!(api, cuStreamGetId(stream.0, &raw mut id)) }).map(|()| id)
+        self.on_stream(stream, |api| unsafe { call!(api, cuStreamGetId(stream.0, &raw mut id)) }).map(|()| id)
     }
 
     fn stream_query(&self, stream: &RawStream) -> Result<bool> {
         // SAFETY: the handle is live.
-        is_ready(self.despite_captures(|api| unsafe { call!(api, cuStreamQuery(stream.0)) }))
+        is_ready(self.on_stream_despite_captures(stream, |api| unsafe { call!(api, cuStreamQuery(stream.0)) }))
     }
 
     fn stream_wait(&self, stream: &RawStream, event: &RawEvent) -> Result<()> {
         // SAFETY: the handles are live.
-        self.in_context(|api| unsafe { call!(api, cuStreamWaitEvent(stream.0, event.0, 0)) })
+        self.on_stream(stream, |api| unsafe { call!(api, cuStreamWaitEvent(stream.0, event.0, 0)) })
     }
 
     fn stream_stall(&self, stream: &RawStream) -> Result<Box<dyn FnOnce() + Send>> {
         const EQUAL: u32 = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
         let gate = self.new_gate()?;
         // SAFETY: the handle is live, and the word stays pinned for ever.
-        self.in_context(|api| unsafe { call!(api, cuStreamWaitValue32(stream.0, gate.as_ptr() as usize, 1, EQUAL)) })?;
+        self.on_stream(stream, |api| unsafe {
+            call!(api, cuStreamWaitValue32(stream.0, gate.as_ptr() as usize, 1, EQUAL))
+        })?;
         Ok(Box::new(|| gate.store(1, Ordering::SeqCst)))
     }
 
@@ -375,7 +381,7 @@ impl Driver for Cuda {
 
     fn event_record(&self, event: &RawEvent, stream: &RawStream) -> Result<()> {
         // SAFETY: the handles are live.
-        self.in_context(|api| unsafe { call!(api, cuEventRecord(event.0, stream.0)) })
+        self.on_stream(stream, |api| unsafe { call!(api, cuEventRecord(event.0, stream.0)) })
     }
 
     fn event_query(&self, event: &RawEvent) -> Result<bool> {
@@ -420,7 +426,9 @@ impl Driver for Cuda {
     fn capture_retain(&self, stream: &RawStream, value: Retained) {
         const NO_DESTRUCTOR_SYNC: u32 = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         const MOVE: u32 = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
-        let value = Box::into_raw(Box::new(value)).cast();
+        // Graphs have no lock of their own, and several streams may be in one capture.
+        static RETAINING: Mutex<()> = Mutex::new(());
+        let (value, _alone) = (Box::into_raw(Box::new(value)).cast(), RETAINING.lock());
         let Some((_, graph)) = self.capture_info(stream) else { return };
         // SAFETY: the graph is being captured, so it is live. It gets the object's one reference, and so the
         // destructor runs at most once.
@@ -439,7 +447,7 @@ impl Driver for Cuda {
         self.despite_captures(|api| {
             let mut graph = 0;
             // SAFETY: the handle is live, and it writes one handle.
-            unsafe { call!(api, cuStreamEndCapture(stream.0, &raw mut graph)) }?;
+            change_captures(|| unsafe { call!(api, cuStreamEndCapture(stream.0, &raw mut graph)) })?;
             // SAFETY: the graph is ours, and the executable does not need it.
             unsafe {
                 let executable = fetch!(api, cuGraphInstantiateWithFlags(graph, 0));
@@ -451,7 +459,7 @@ impl Driver for Cuda {
 
     unsafe fn graph_launch(&self, graph: &RawGraph, stream: &RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe { call!(api, cuGraphLaunch(graph.0, stream.0)) })
+        self.on_stream(stream, |api| unsafe { call!(api, cuGraphLaunch(graph.0, stream.0)) })
     }
 
     fn graph_destroy(&self, graph: RawGraph) {
@@ -461,7 +469,7 @@ impl Driver for Cuda {
 
     unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: &RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe { call!(api, cuMemcpyAsync(to, from, bytes, stream.0)) })
+        self.on_stream(stream, |api| unsafe { call!(api, cuMemcpyAsync(to, from, bytes, stream.0)) })
     }
 
     unsafe fn copy_between(
@@ -474,7 +482,7 @@ impl Driver for Cuda {
         let context = |driver: &dyn Driver| (driver as &dyn Any).downcast_ref::<Self>().map(|cuda| cuda.context);
         let (to_context, from_context) = context(to.0).zip(context(from.0)).ok_or(DriverError::ForeignStream)?;
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe {
+        self.on_stream(stream, |api| unsafe {
             call!(api, cuMemcpyPeerAsync(to.1, to_context, from.1, from_context, bytes, stream.0))
         })
     }
@@ -500,7 +508,7 @@ impl Driver for Cuda {
             Height: rows.count,
         };
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe { call!(api, cuMemcpy2DAsync(&raw const description, stream.0)) })
+        self.on_stream(stream, |api| unsafe { call!(api, cuMemcpy2DAsync(&raw const description, stream.0)) })
     }
 
     fn load_kernels(&self, ptx: &CStr, names: &[&CStr]) -> Result<Vec<RawKernel>> {
@@ -522,7 +530,7 @@ impl Driver for Cuda {
     ) -> Result<()> {
         let arguments = [argument.as_ptr()];
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe {
+        self.on_stream(stream, |api| unsafe {
             call!(
                 api,
                 cuLaunchKernel(kernel.0, blocks, 1, 1, threads, 1, 1, 0, stream.0, arguments.as_ptr(), null_mut())
@@ -532,13 +540,13 @@ impl Driver for Cuda {
 
     unsafe fn fill_words(&self, address: usize, word: [u8; 4], count: usize, stream: &RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe {
+        self.on_stream(stream, |api| unsafe {
             call!(api, cuMemsetD32Async(address, u32::from_ne_bytes(word), count, stream.0))
         })
     }
 
     unsafe fn fill(&self, address: usize, value: u8, bytes: usize, stream: &RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.in_context(|api| unsafe { call!(api, cuMemsetD8Async(address, value, bytes, stream.0)) })
+        self.on_stream(stream, |api| unsafe { call!(api, cuMemsetD8Async(address, value, bytes, stream.0)) })
     }
 }

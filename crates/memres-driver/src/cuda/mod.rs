@@ -13,7 +13,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use parking_lot::Mutex;
 
 use self::api::{Api, Location, Properties, call, fetch};
-use crate::{Capabilities, DeviceInfo, DriverError, Origin, Result};
+use crate::{Capabilities, DeviceInfo, DriverError, Origin, RawStream, Result};
 
 const CAPTURE_RELAXED: u32 = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 
@@ -103,6 +103,17 @@ impl Cuda {
             let _ = exchange();
             result
         })
+    }
+
+    /// [`in_context`](Self::in_context), for calls that are given `stream`.
+    #[inline]
+    fn on_stream<T>(&self, stream: &RawStream, calls: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.in_context(|api| stream.between_changes(self, || calls(api)))
+    }
+
+    #[inline]
+    fn on_stream_despite_captures<T>(&self, stream: &RawStream, calls: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.despite_captures(|api| stream.between_changes(self, || calls(api)))
     }
 }
 

@@ -16,6 +16,7 @@ use super::memory::{Backing, Region, new_device_addresses};
 use super::streams::{SimEvent, SimGraph, StreamName};
 use super::{Call, GRANULARITY, Memory, Simulator, span};
 use crate::fork::quiet_in_child;
+use crate::raw_stream::change_captures;
 use crate::{
     Advice, DeviceInfo, Driver, Known, PoolUsage, Processor, RawEvent, RawGraph, RawKernel, RawPool, RawStream, Result,
     Rows, Space, code,
@@ -52,7 +53,7 @@ impl Simulator {
     }
 
     pub(super) fn submit(&self, call: Call, stream: &RawStream, task: Task) -> Result<()> {
-        self.machine.enter(call)?.submit(call, self.name(stream), task)
+        stream.between_changes(self, || self.machine.enter(call)?.submit(call, self.name(stream), task))
     }
 }
 
@@ -271,7 +272,7 @@ impl Driver for Simulator {
 
     fn stream_create(&self) -> Result<RawStream> {
         let State { streams, checker, .. } = &mut *self.machine.enter(Call::Other)?;
-        Ok(RawStream(streams.create(&checker.seen_by_host)))
+        Ok(RawStream::private(streams.create(&checker.seen_by_host)))
     }
 
     unsafe fn stream_destroy(&self, stream: &RawStream) {
@@ -391,15 +392,17 @@ impl Driver for Simulator {
     }
 
     fn capture_end(&self, stream: &RawStream) -> Result<RawGraph> {
-        let call = Call::Other;
-        let mut state = self.machine.lock();
-        let capture = state.stream(call, self.name(stream))?.capture;
-        let graph = capture.and_then(|id| state.streams.end_capture(id)).ok_or(call.error(code::INVALID_VALUE))?;
-        self.machine.active_captures.fetch_sub(1, Ordering::SeqCst);
-        require(!graph.broken, call, code::CAPTURE_INVALIDATED)?;
-        let handle = state.streams.new_handle();
-        state.streams.graphs.insert(handle, graph);
-        Ok(RawGraph(handle))
+        change_captures(|| {
+            let call = Call::Other;
+            let mut state = self.machine.lock();
+            let capture = state.stream(call, self.name(stream))?.capture;
+            let graph = capture.and_then(|id| state.streams.end_capture(id)).ok_or(call.error(code::INVALID_VALUE))?;
+            self.machine.active_captures.fetch_sub(1, Ordering::SeqCst);
+            require(!graph.broken, call, code::CAPTURE_INVALIDATED)?;
+            let handle = state.streams.new_handle();
+            state.streams.graphs.insert(handle, graph);
+            Ok(RawGraph(handle))
+        })
     }
 
     unsafe fn graph_launch(&self, graph: &RawGraph, stream: &RawStream) -> Result<()> {

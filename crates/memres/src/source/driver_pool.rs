@@ -86,11 +86,6 @@ impl AsyncResource {
 }
 
 impl Shared {
-    /// The stream's handle, if the driver can order an allocation on it.
-    fn usable<'a>(&self, stream: &'a Stream) -> Option<&'a RawStream> {
-        stream.raw_for(&self.device, "allocating").ok().filter(|raw| !self.device.driver().is_capturing(raw))
-    }
-
     fn side(&self) -> Result<&RawStream, DriverError> {
         self.side_stream.raw_for(&self.device, "allocating")
     }
@@ -107,7 +102,7 @@ impl Shared {
             return;
         }
         if !self.timelines.contains_key(&id) {
-            self.timelines.insert(id, stream.timeline());
+            self.timelines.insert(id, stream.uncaptured_timeline());
             stream.device().into_iter().for_each(|device| self.tally.note_device(device));
             if self.timelines.len() > self.prune_above.load(Ordering::Relaxed) {
                 self.timelines
@@ -132,19 +127,19 @@ unsafe impl MemoryResource for AsyncResource {
         }
         check_alignment("async", layout.align())?;
         let Shared { device, pool, side_stream, .. } = &*self.0;
-        let allocate_on = |raw| {
+        let allocate_on = |stream: &Stream| {
+            let raw = stream.raw_for(device, "allocating")?;
             let refusal = || Error::out_of_memory(self.name(), layout.size(), self.usage());
             // SAFETY: the pool lives as long as `self`, and the stream is not being captured.
-            let address = with_retry(device, self.kind(), refusal, || unsafe {
-                device.driver().pool_allocate(*pool, layout.size(), raw)
-            });
+            let allocate = || unsafe { device.driver().pool_allocate(*pool, layout.size(), raw) };
+            let address = with_retry(device, self.kind(), refusal, || stream.unless_capturing("allocating", allocate));
             address.map(|address| Block::new(address, layout, self.kind()))
         };
-        if let Some(raw) = self.0.usable(stream) {
-            self.0.note_use_of(stream);
-            return allocate_on(raw);
+        match allocate_on(stream) {
+            Err(Error::Driver(DriverError::Capturing(_) | DriverError::NoStream(_) | DriverError::ForeignStream)) => {}
+            in_order => return in_order.inspect(|_| self.0.note_use_of(stream)),
         }
-        let block = allocate_on(self.0.side()?)?;
+        let block = allocate_on(side_stream)?;
         if let Err(error) = side_stream.synchronize() {
             // SAFETY: nobody has seen the block.
             unsafe { self.deallocate(block, side_stream) };
