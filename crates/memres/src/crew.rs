@@ -1,7 +1,8 @@
 //! The threads that large copies and pinning share.
 //!
 //! The calling thread always works too, and a helper is sent only if one is idle. So nobody queues behind a long copy,
-//! and helpers leave a job that has more than its share of them.
+//! and helpers leave a job that has more than its share of them. Waking a thread takes long, so each sends for just
+//! one more before it starts on a piece.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::LazyLock;
@@ -42,38 +43,46 @@ impl Job<'_> {
         (size() / JOBS.load(SeqCst).max(1)).saturating_sub(1).min(self.max_helpers.load(SeqCst))
     }
 
+    /// Sends for one more helper, if the job needs one and one is idle.
+    ///
     /// # Safety
     /// The job lives until every clone of `outcomes` has been dropped.
-    unsafe fn recruit(&self, pool: &ThreadPool, outcomes: &Sender<std::thread::Result<()>>) {
+    unsafe fn recruit(&self, pool: &'static ThreadPool, outcomes: &Sender<std::thread::Result<()>>) {
         let is_needed = |helpers: usize| helpers < self.fair_helpers() && self.next.load(SeqCst) + helpers < self.count;
-        let one_more = |busy: usize| (busy + JOBS.load(SeqCst) < size()).then_some(busy + 1);
-        while is_needed(self.helpers.load(SeqCst)) && HELPERS_AT_WORK.fetch_update(SeqCst, SeqCst, one_more).is_ok() {
-            self.helpers.fetch_add(1, SeqCst);
-            let (address, outcomes) = (std::ptr::from_ref(self).expose_provenance(), outcomes.clone());
-            pool.spawn(move || {
-                // SAFETY: the caller's promise, and a job is `Sync`.
-                let job = unsafe { &*std::ptr::with_exposed_provenance::<Job<'_>>(address) };
-                let mut share = Share { job, recruit: None, has_left: false };
-                let outcome = catch_unwind(AssertUnwindSafe(|| (job.work)(&mut share)));
-                job.helpers.fetch_sub(usize::from(!share.has_left), SeqCst);
-                HELPERS_AT_WORK.fetch_sub(1, SeqCst);
-                let _ = outcomes.send(outcome);
-            });
+        if self.helpers.fetch_update(SeqCst, SeqCst, |helpers| is_needed(helpers).then_some(helpers + 1)).is_err() {
+            return;
         }
+        let one_more = |busy: usize| (busy + JOBS.load(SeqCst) < size()).then_some(busy + 1);
+        if HELPERS_AT_WORK.fetch_update(SeqCst, SeqCst, one_more).is_err() {
+            self.helpers.fetch_sub(1, SeqCst);
+            return;
+        }
+        let (address, outcomes) = (std::ptr::from_ref(self).expose_provenance(), outcomes.clone());
+        pool.spawn(move || {
+            // SAFETY: the caller's promise, and a job is `Sync`.
+            let job = unsafe { &*std::ptr::with_exposed_provenance::<Job<'_>>(address) };
+            // SAFETY: the caller's promise covers clones of clones.
+            let recruit = || unsafe { job.recruit(pool, &outcomes) };
+            let mut share = Share { job, recruit: &recruit, is_helper: true, has_left: false };
+            let outcome = catch_unwind(AssertUnwindSafe(|| (job.work)(&mut share)));
+            job.helpers.fetch_sub(usize::from(!share.has_left), SeqCst);
+            HELPERS_AT_WORK.fetch_sub(1, SeqCst);
+            let _ = outcomes.send(outcome);
+        });
     }
 }
 
 /// One thread's part of a job: the indices that it is to work on.
 pub(crate) struct Share<'a> {
     job: &'a Job<'a>,
-    /// The calling thread's way to get helpers.
-    recruit: Option<&'a dyn Fn()>,
+    recruit: &'a dyn Fn(),
+    is_helper: bool,
     has_left: bool,
 }
 
 impl Share<'_> {
     pub(crate) fn is_helper(&self) -> bool {
-        self.recruit.is_none()
+        self.is_helper
     }
 
     /// Asks for no more helpers, because they would find nothing to work with.
@@ -92,7 +101,7 @@ impl Iterator for Share<'_> {
 
     fn next(&mut self) -> Option<usize> {
         let job = self.job;
-        if self.is_helper() && !self.has_left {
+        if self.is_helper && !self.has_left {
             let one_fewer = |helpers: usize| (helpers > job.fair_helpers()).then(|| helpers - 1);
             self.has_left = job.helpers.fetch_update(SeqCst, SeqCst, one_fewer).is_ok();
         }
@@ -100,7 +109,7 @@ impl Iterator for Share<'_> {
             return None;
         }
         let index = Some(job.next.fetch_add(1, SeqCst)).filter(|&index| index < job.count)?;
-        self.recruit.inspect(|recruit| recruit());
+        (self.recruit)();
         Some(index)
     }
 }
@@ -110,7 +119,7 @@ pub(crate) fn run(count: usize, threads: usize, work: impl Fn(&mut Share<'_>) + 
     let max_helpers = AtomicUsize::new(threads.saturating_sub(1));
     let job = Job { count, next: 0.into(), max_helpers, helpers: 0.into(), is_abandoned: false.into(), work: &work };
     let lead = |recruit: &dyn Fn()| {
-        catch_unwind(AssertUnwindSafe(|| work(&mut Share { job: &job, recruit: Some(recruit), has_left: false })))
+        catch_unwind(AssertUnwindSafe(|| work(&mut Share { job: &job, recruit, is_helper: false, has_left: false })))
     };
     JOBS.fetch_add(1, SeqCst);
     // A forked child has the pool, but none of its threads.

@@ -10,6 +10,9 @@ use crate::crew::{self, Share};
 use crate::device_state::DeviceState;
 use crate::{AnyResource, Device, Error, Fence, MemoryResource, Result, Stream};
 
+/// So many keep a download going with one piece each. A second would only wait, while another thread could take it.
+const THREADS_THAT_FILL_THE_LINK: usize = 8;
+
 /// A device's side of the copy.
 struct Leg<'a> {
     device: &'a Device,
@@ -54,9 +57,11 @@ struct Staging<'a> {
 /// # Safety
 /// The memory that it was planned for is valid, and free of conflicting access.
 pub(super) unsafe fn run(plan: &Plan, from: &Device, to: &Device, options: &CopyOptions) -> Result<()> {
-    // Several streams hide the gaps between one piece and the next. The simulated device's checker, though, takes a
-    // strided piece for all of its span, and would see races between pieces that interleave.
-    let streams = if to.simulator().is_some() && !plan.copy.axes().is_empty() { 1 } else { 4 };
+    // Several streams hide the gaps between one kernel and the next, but the DMA engine is faster with one. The simulated
+    // device's checker takes a strided piece for all of its span, and would see races between pieces that interleave.
+    let is_dense_over_one_link = plan.copy.axes().is_empty() && plan.legs != (true, true);
+    let streams =
+        if is_dense_over_one_link || (to.simulator().is_some() && !plan.copy.axes().is_empty()) { 1 } else { 4 };
     let staging = Staging {
         plan,
         scratch: options.scratch_on(to)?,
@@ -111,10 +116,15 @@ impl Staging<'_> {
     /// As [`run`], and there are two slots at `address` that nothing else uses.
     unsafe fn relay(&self, share: &mut Share<'_>, address: usize, kernels: bool) -> Result<()> {
         let mut slots = [address, address + self.plan.slot].map(|address| Slot { address, fence: None, unpack: None });
+        let drains_at_once = self.to.is_none() && self.plan.threads >= THREADS_THAT_FILL_THE_LINK;
         let sent = share.try_for_each(|piece| {
             slots.swap(0, 1);
             // SAFETY: the caller's promise, and each piece goes to one thread.
-            unsafe { self.drain(&mut slots[0]).and_then(|()| self.send(piece, &mut slots[0], kernels)) }
+            unsafe {
+                self.drain(&mut slots[0])?;
+                self.send(piece, &mut slots[0], kernels)?;
+                if drains_at_once { self.drain(&mut slots[0]) } else { Ok(()) }
+            }
         });
         // SAFETY: the same.
         let outcome = sent.and_then(|()| slots.iter_mut().rev().try_for_each(|slot| unsafe { self.drain(slot) }));
