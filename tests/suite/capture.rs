@@ -58,7 +58,10 @@ on_both_back_ends! {
         for description in FREES {
             let stack = rig.stack(description);
             let buffer = DeviceBuffer::<u8>::zeroed_in(8, &rig.device.legacy_stream(), stack.clone()).unwrap();
-            let captured = rig.device.per_thread_stream().capture(|| Ok::<_, Error>(drop(buffer)));
+            let captured = rig.device.per_thread_stream().capture(|| {
+                drop(buffer);
+                Ok::<_, Error>(())
+            });
             assert!(captured.is_ok(), "{description}: {captured:?}");
             drop(captured);
             assert!(eventually(|| is_all_free(&stack)), "{description}");

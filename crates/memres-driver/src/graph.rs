@@ -26,6 +26,8 @@ impl Graph {
 impl Stream {
     /// Captures the work that `queue_work` gives this stream, instead of running it.
     ///
+    /// It first waits for other threads' calls on this stream, and for their waits for the whole device.
+    ///
     /// A capture begun by other means, such as cudarc's `begin_capture`, is honoured as well.
     pub fn capture<T, E>(&self, queue_work: impl FnOnce() -> Result<T, E>) -> Result<(Graph, T), E>
     where
