@@ -46,7 +46,10 @@ on_both_back_ends! {
                     }
                 });
                 while !copier.is_finished() {
-                    stream.capture(|| Ok::<_, Error>(())).unwrap();
+                    // The driver may refuse a graph that has captured a copy of memory which is gone.
+                    if let Err(error) = stream.capture(|| Ok::<_, DriverError>(())) {
+                        assert!(!error.is_about_capture(), "{description}: {error}");
+                    }
                 }
             });
             assert_eq!(round_trip(7).unwrap(), [7; 8]);

@@ -8,8 +8,8 @@ use std::time::Duration;
 use memres::conformance::Probe;
 use memres::sim::{Access, Call, Config, Fault};
 use memres::{
-    Adaptor, AnyResource, AsView, AsViewMut, Current, Device, DeviceBuffer, DriverError, Error, Event, Hook,
-    HostBuffer, Stream, View, ViewMut,
+    Adaptor, AnyResource, AsView, AsViewMut, Current, Device, DeviceBuffer, DriverError, Error, Event, ForeignMut,
+    Hook, HostBuffer, MemoryKind, MemoryResource, Stream, View, ViewMut,
 };
 
 use crate::support::*;
@@ -140,6 +140,77 @@ fn a_copy_that_fell_into_another_threads_capture_does_not_claim_to_be_done() {
 }
 
 /// Queues a write of sevens. The guard is dropped or forgotten.
+#[test]
+fn a_buffer_that_another_thread_drops_as_its_capture_ends_stays_with_the_graph() {
+    /// Lets the capture end before the pool gets the block.
+    fn pool_that_awaits_the_end(rig: &Rig, is_freeing: mpsc::Sender<()>, has_ended: mpsc::Receiver<()>) -> AnyResource {
+        let has_ended = Mutex::new(has_ended);
+        let pause = move || _ = is_freeing.send(()).map(|()| has_ended.lock().unwrap().recv());
+        Arc::new(Adaptor::with_hook(rig.stack("pool(device)"), OnFree(Box::new(pause))))
+    }
+    let rig = Rig::simulated(Config::default());
+    let ([stream], (tell, told), (end, has_ended)) = (rig.streams(), mpsc::channel(), mpsc::channel());
+    let pool = pool_that_awaits_the_end(&rig, tell.clone(), has_ended);
+    let mut buffer = DeviceBuffer::<u8>::zeroed_in(256, &stream, pool.clone()).unwrap();
+    let captured = stream.capture(|| {
+        buffer.as_view_mut().fill(1, &stream)?;
+        let dropper = thread::spawn(move || (drop(buffer), tell.send(())).1);
+        told.recv().unwrap();
+        Ok::<_, Error>(dropper)
+    });
+    let (graph, dropper) = captured.unwrap();
+    drop(end);
+    dropper.join().unwrap().unwrap();
+    let held = || rig.device.synchronize().map(|()| pool.trim().map(|_| pool.reserved_bytes())).unwrap().unwrap();
+    assert_ne!(held(), 0);
+    drop(graph);
+    assert!(eventually(|| held() == 0));
+}
+
+#[test]
+fn a_capture_that_waits_for_another_threads_call_holds_no_fence_up() {
+    let rig = Rig::simulated(Config::default());
+    let [stream] = rig.streams();
+    let stalled = stall(&stream);
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| stream.synchronize());
+        thread::sleep(Duration::from_millis(30));
+        let capturer = scope.spawn(|| stream.capture(|| Ok::<_, Error>(())).map(drop));
+        thread::sleep(Duration::from_millis(30));
+        assert_eq!(stream.fence().query(), Ok(false));
+        assert!(!stalled.has_timed_out());
+        drop(stalled);
+        assert!(matches!(waiter.join().unwrap(), Ok(()) | Err(DriverError::Capturing(_))));
+        capturer.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn the_owner_of_foreign_memory_waits_for_a_use_whose_stream_has_since_begun_a_capture() {
+    let rig = Rig::simulated(Config::default());
+    let [owner, user] = rig.streams();
+    let mut buffer = DeviceBuffer::<u8>::zeroed(256, &owner).unwrap();
+    let (address, kind) = (buffer.on_mut(&owner).unwrap().address(), MemoryKind::Device(0));
+    // SAFETY: the buffer outlives the view, and is used only on `owner`.
+    let mut foreign = unsafe { ForeignMut::from_raw_parts(address as *mut u8, 256, kind, &owner) }.unwrap();
+    let source = DeviceBuffer::filled(256, 7u8, &user).unwrap();
+    let ((begin, asked), (confirm, has_begun), (end, may_end)) =
+        (mpsc::channel(), mpsc::channel(), mpsc::channel::<()>());
+    let has_begun = Mutex::new(has_begun);
+    let let_it_begin = move || begin.send(()).map(|()| has_begun.lock().unwrap().recv().unwrap()).unwrap();
+    let _scope = Current::pinned(&rig.device).scoped(pinned_with(&rig, let_it_begin)).unwrap();
+    let captured = user.clone();
+    let capturer = thread::spawn(move || {
+        asked.recv().unwrap();
+        captured.capture(|| Ok::<_, Error>(confirm.send(()).map(|()| may_end.recv()))).map(drop)
+    });
+    memres::gather(&source, &[0; 256], &mut foreign, &user).unwrap();
+    drop(end);
+    capturer.join().unwrap().unwrap();
+    assert_eq!(buffer.to_vec(&owner).unwrap(), [7; 256]);
+    rig.verify();
+}
+
 fn write_by_kernel(rig: &Rig, host: &mut HostBuffer<u8>, stream: &Stream, forgets: bool) {
     let in_use = host.on_mut(stream).unwrap();
     let address = in_use.address();

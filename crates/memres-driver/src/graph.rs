@@ -26,7 +26,7 @@ impl Graph {
 impl Stream {
     /// Captures the work that `queue_work` gives this stream, instead of running it.
     ///
-    /// It first waits for other threads' calls on this stream, and for their waits for the whole device.
+    /// It first waits until no other thread is in a call on this stream, or is waiting for the whole device.
     ///
     /// A capture begun by other means, such as cudarc's `begin_capture`, is honoured as well.
     pub fn capture<T, E>(&self, queue_work: impl FnOnce() -> Result<T, E>) -> Result<(Graph, T), E>
@@ -35,13 +35,20 @@ impl Stream {
     {
         let (device, raw) = self.parts("capturing")?;
         device.context().origin.check()?;
-        let (timeline, _counted) = (self.uncaptured_timeline(), OwnCapture::new(&device.context().captures));
+        let (timeline, own) = (self.uncaptured_timeline(), OwnCapture::new(&device.context().captures));
         timeline.begin_capture(self)?;
+        own.has_begun(self.capture_id());
         self.note_capture();
         let outcome = panic::catch_unwind(AssertUnwindSafe(queue_work));
         let graph = timeline.end_capture(device.context(), raw).map(|raw| Graph { device: device.clone(), raw });
         let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         Ok((graph?, value))
+    }
+
+    /// False if the stream may be in a capture that another thread is about to end through memres.
+    #[doc(hidden)]
+    pub fn keeps_its_capture(&self) -> bool {
+        OwnCapture::is_not_another_threads(|| self.capture_id())
     }
 }
 

@@ -8,10 +8,11 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::Driver;
+use crate::{Driver, Origin};
 
 static LEGACY_CALLS: RwLock<()> = RwLock::new(());
 static CAPTURED_CALLS: RwLock<()> = RwLock::new(());
@@ -23,19 +24,28 @@ static BY_HANDLE: Mutex<BTreeMap<Key, Weak<Calls>>> = Mutex::new(BTreeMap::new()
 thread_local! {
     /// Whether this thread holds the locks to write, so that its own calls must not ask for them.
     static IS_CHANGING: Cell<bool> = const { Cell::new(false) };
+    /// The innermost capture that this thread has begun through memres, and so will end.
+    static BEGUN_HERE: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 /// A driver's family, and a handle.
 type Key = (usize, usize);
 
 #[derive(Debug)]
-struct Calls(RwLock<()>, Key);
+struct Calls {
+    lock: RwLock<()>,
+    key: Key,
+    origin: Origin,
+}
 
 impl Drop for Calls {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         let mut known = BY_HANDLE.lock();
-        if known.get(&self.1).is_some_and(|calls| calls.strong_count() == 0) {
-            known.remove(&self.1);
+        if known.get(&self.key).is_some_and(|calls| calls.strong_count() == 0) {
+            known.remove(&self.key);
         }
     }
 }
@@ -56,7 +66,8 @@ impl RawStream {
     pub(crate) fn shared(driver: &dyn Driver, handle: usize) -> Self {
         let (key, mut known) = ((driver.family(), handle), BY_HANDLE.lock());
         let entry = known.entry(key).or_default();
-        let calls = entry.upgrade().unwrap_or_else(|| Arc::new(Calls(RwLock::new(()), key)));
+        let calls =
+            entry.upgrade().unwrap_or_else(|| Arc::new(Calls { lock: RwLock::new(()), key, origin: Origin::here() }));
         *entry = Arc::downgrade(&calls);
         Self(handle, Some(calls))
     }
@@ -71,19 +82,19 @@ impl RawStream {
         if IS_CHANGING.get() {
             return call();
         }
-        let calls = self.1.as_ref().map(|calls| &calls.0).or((self.0 == Self::LEGACY.0).then_some(&LEGACY_CALLS));
+        let calls = self.1.as_ref().map(|calls| &calls.lock).or((self.0 == Self::LEGACY.0).then_some(&LEGACY_CALLS));
         let _none_begins = calls.map(RwLock::read_recursive);
         let none_ends = (OWN_CAPTURES.load(Ordering::SeqCst) > 0).then(|| CAPTURED_CALLS.read_recursive());
         let _none_ends = none_ends.filter(|_| driver.is_capturing(self));
         call()
     }
 
-    /// Makes the calls by which the stream begins or joins a capture, once no other thread is in a call on it.
+    /// Makes the calls by which the stream begins or joins a capture, unless another thread stays in a call on it.
     /// `is_blocking` says that it may synchronise with the legacy stream, which the capture then concerns too.
-    pub(crate) fn enter_capture<T>(&self, is_blocking: bool, calls: impl FnOnce() -> T) -> T {
-        let _own = self.1.as_ref().map(|calls| calls.0.write());
-        let _legacy = is_blocking.then(|| LEGACY_CALLS.write());
-        change_captures(calls)
+    pub(crate) fn try_enter_capture<T>(&self, is_blocking: bool, calls: impl FnOnce() -> T) -> Option<T> {
+        let locks = self.1.iter().map(|calls| &calls.lock).chain(is_blocking.then_some(&LEGACY_CALLS));
+        let _held = locks.map(|lock| lock.try_write_for(Duration::from_millis(1))).collect::<Option<Vec<_>>>()?;
+        Some(change_captures(calls))
     }
 }
 
@@ -97,21 +108,34 @@ pub(crate) fn change_captures<T>(calls: impl FnOnce() -> T) -> T {
 }
 
 /// Lives from before memres begins a capture on a device until after it has ended it.
-pub(crate) struct OwnCapture<'a>(&'a RwLock<usize>);
+pub(crate) struct OwnCapture<'a> {
+    on_device: &'a RwLock<usize>,
+    outer: Option<u64>,
+}
 
 impl<'a> OwnCapture<'a> {
     /// Counts one in `on_device`, once no thread is waiting for that whole device.
     pub(crate) fn new(on_device: &'a RwLock<usize>) -> Self {
         *on_device.write() += 1;
         OWN_CAPTURES.fetch_add(1, Ordering::SeqCst);
-        Self(on_device)
+        Self { on_device, outer: BEGUN_HERE.get() }
+    }
+
+    pub(crate) fn has_begun(&self, id: Option<u64>) {
+        BEGUN_HERE.set(id);
+    }
+
+    /// Whether no other thread can end a capture through memres, which `id` names if it is asked.
+    pub(crate) fn is_not_another_threads(id: impl FnOnce() -> Option<u64>) -> bool {
+        OWN_CAPTURES.load(Ordering::SeqCst) == 0 || BEGUN_HERE.get().is_some_and(|own| id() == Some(own))
     }
 }
 
 impl Drop for OwnCapture<'_> {
     fn drop(&mut self) {
         OWN_CAPTURES.fetch_sub(1, Ordering::SeqCst);
-        *self.0.write() -= 1;
+        *self.on_device.write() -= 1;
+        BEGUN_HERE.set(self.outer);
     }
 }
 

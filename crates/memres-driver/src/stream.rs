@@ -129,27 +129,39 @@ impl Stream {
     /// that dependency; if only `other` is, this stream joins its capture, and must be waited for before that ends.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
         match (&self.0, &other.0) {
-            (Some(own), Some(theirs)) if own.raw.0 == theirs.raw.0 && own.device == theirs.device => Ok(()),
+            _ if self.is_same_as(other) => Ok(()),
             (Some(own), Some(theirs)) if theirs.is_capturing() => {
                 let (raw, driver) = (self.raw_for(&theirs.device, "waiting")?, theirs.device.driver());
-                let event = driver.event_create()?;
-                let waited = self.enter_capture(|| {
-                    driver.event_record(&event, &theirs.raw)?;
-                    own.device.driver().stream_wait(raw, &event)
-                });
-                driver.event_destroy(event);
-                self.note_capture();
-                waited
+                let join = || {
+                    let event = driver.event_create()?;
+                    let recorded = driver.event_record(&event, &theirs.raw);
+                    let waited = recorded.and_then(|()| own.device.driver().stream_wait(raw, &event));
+                    driver.event_destroy(event);
+                    self.note_capture();
+                    waited
+                };
+                while self.try_enter_capture(join)?.is_none() {}
+                Ok(())
             }
             _ => self.wait(&other.fence()),
         }
     }
 
-    /// Makes the driver calls by which the stream begins or joins a capture.
-    pub(crate) fn enter_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// The same for the work on `other` that is not captured. It joins no capture.
+    #[doc(hidden)]
+    pub fn wait_for_uncaptured(&self, other: &Stream) -> Result<()> {
+        if self.is_same_as(other) { Ok(()) } else { self.wait(&other.uncaptured_timeline().fence()) }
+    }
+
+    fn is_same_as(&self, other: &Stream) -> bool {
+        matches!((&self.0, &other.0), (Some(own), Some(theirs)) if own.raw.0 == theirs.raw.0 && own.device == theirs.device)
+    }
+
+    /// Makes the driver calls by which the stream begins or joins a capture; none if it is still in another thread's call.
+    pub(crate) fn try_enter_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         let handle = self.0.as_ref().ok_or(DriverError::NoStream("capturing"))?;
         let is_non_blocking = matches!((&handle.order, &handle.owner), (Order::Own(_), Owner::Us | Owner::Cudarc(_)));
-        handle.raw.enter_capture(!is_non_blocking, calls)
+        handle.raw.try_enter_capture(!is_non_blocking, calls).transpose()
     }
 
     /// To be called when the stream has entered a capture, and before that ends.

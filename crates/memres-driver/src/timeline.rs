@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockWriteGuard};
 
 use crate::context::Context;
 use crate::fence::{Event, Mark};
@@ -168,16 +168,23 @@ impl Timeline {
 
     /// Begins a capture. The earlier work is marked first, because nothing can mark it during the capture.
     pub(crate) fn begin_capture(&self, stream: &Stream) -> Result<()> {
-        let ((device, raw), mut state) = (stream.parts("capturing")?, self.0.state.write());
+        let (device, raw) = stream.parts("capturing")?;
         // In one step, or another thread's work could come after the mark and yet not be captured.
-        let mark = stream.enter_capture(|| {
+        let mark_and_begin = || {
             let mark = Event::record(device.context(), raw)?;
             device.driver().capture_begin(raw).map(|()| mark)
-        })?;
-        if let State::Stream { before_capture, .. } = &mut *state {
-            *before_capture = Some(mark);
+        };
+        loop {
+            let mut state = self.0.state.write();
+            if let Some(mark) = stream.try_enter_capture(mark_and_begin)? {
+                if let State::Stream { before_capture, .. } = &mut *state {
+                    *before_capture = Some(mark);
+                }
+                return Ok(());
+            }
+            // Fences must get their turn while another thread waits for the stream.
+            RwLockWriteGuard::unlock_fair(state);
         }
-        Ok(())
     }
 
     pub(crate) fn end_capture(&self, context: &Context, stream: &RawStream) -> Result<RawGraph> {

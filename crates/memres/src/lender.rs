@@ -217,7 +217,10 @@ impl Lender {
 
     /// Not during a capture, which a wait for the device would break.
     fn reclaim_for(&self, stream: &Stream) -> Result<bool> {
-        Ok(!stream.is_capturing() && self.reclaim()?)
+        match (!stream.is_capturing()).then(|| self.reclaim()) {
+            None | Some(Err(DriverError::Capturing(_))) => Ok(false),
+            Some(outcome) => Ok(outcome?),
+        }
     }
 }
 

@@ -5,8 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use memres::sim::{Call, Config, Fault, ViolationKind};
-use memres::{AnyResource, Capabilities, Current, Error, Gate, Guard, MemoryResource, Pool, Statistics, Stream, code};
+use memres::sim::{Call, Config, Fault};
+use memres::{
+    AnyResource, Capabilities, Current, DriverError, Error, Gate, Guard, MemoryResource, Pool, Statistics, Stream, code,
+};
 
 use super::modelled::Modelled;
 use super::operations::OPERATIONS;
@@ -94,9 +96,9 @@ impl Round {
     pub fn explains(&self, error: &Error) -> bool {
         match error {
             Error::OutOfMemory(_) => self.room.is_some() || self.faults != Faults::None,
-            Error::Driver(error) if self.faults != Faults::None => {
-                matches!(error.code(), Some(code::UNKNOWN | code::CAPTURE_UNSUPPORTED | code::CAPTURE_INVALIDATED))
-            }
+            // A stream that ends when no event can be recorded leaves only this wait, which a capture forbids.
+            Error::Driver(DriverError::Capturing("synchronising the device")) => self.faults != Faults::None,
+            Error::Driver(error) => self.faults != Faults::None && error.code() == Some(code::UNKNOWN),
             _ => false,
         }
     }
@@ -133,15 +135,12 @@ impl Round {
     }
 
     fn check_the_end(self) {
-        let (about, Self { rig, stacks, faults, passed_on, published, .. }) = (self.describe(), self);
+        let (about, Self { rig, stacks, passed_on, published, .. }) = (self.describe(), self);
         let published = published.into_inner().unwrap().and_then(Arc::into_inner);
         for buffer in passed_on.into_inner().unwrap().into_iter().chain(published) {
             assert!(buffer.is_intact(&Stream::NONE).unwrap(), "{about}: a wrong byte");
         }
-        // A stream that ends when no event can be recorded leaves only a wait for the whole device, which breaks captures.
-        let mut violations = rig.simulator().take_violations();
-        violations.retain(|violation| faults == Faults::None || violation.kind != ViolationKind::CaptureBroken);
-        assert_eq!(violations.first(), None, "{about}");
+        assert_eq!(rig.simulator().take_violations().first(), None, "{about}");
         rig.probe.verify().unwrap_or_else(|error| panic!("{about}: {error}"));
 
         // Threads of dropped transfers may still be at work.

@@ -334,7 +334,7 @@ impl Driver for Cuda {
 
     unsafe fn stream_destroy(&self, stream: &RawStream) {
         // SAFETY: the caller's promise.
-        let _ = self.despite_captures(|api| unsafe { call!(api, cuStreamDestroy(stream.0)) });
+        let _ = self.on_stream_despite_captures(stream, |api| unsafe { call!(api, cuStreamDestroy(stream.0)) });
     }
 
     fn stream_synchronize(&self, stream: &RawStream) -> Result<()> {
@@ -428,8 +428,9 @@ impl Driver for Cuda {
         const MOVE: u32 = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
         // Graphs have no lock of their own, and several streams may be in one capture.
         static RETAINING: Mutex<()> = Mutex::new(());
-        let (value, _alone) = (Box::into_raw(Box::new(value)).cast(), RETAINING.lock());
+        let value = Box::into_raw(Box::new(value)).cast();
         let Some((_, graph)) = self.capture_info(stream) else { return };
+        let _alone = RETAINING.lock();
         // SAFETY: the graph is being captured, so it is live. It gets the object's one reference, and so the
         // destructor runs at most once.
         let _ = self.despite_captures(|api| unsafe {

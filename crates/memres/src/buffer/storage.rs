@@ -128,8 +128,9 @@ fn free_after(mut entries: Vec<Entry>, block: Block, resource: impl MemoryResour
         None if block.kind().is_host_accessible() || home.is_capturing() => Some(Stream::NONE),
         None => Some(home.clone()),
         Some(Work::Queued { stream, timeline, .. }) => {
-            // A buffer that no graph has used keeps out of a capture, which another thread may be about to end.
-            let is_current = (timeline.is_graph() || !stream.is_capturing()) && stream.timeline_key() == timeline.key();
+            // A free joins a capture only if the graph uses the buffer, and the capture cannot end first.
+            let is_steady = if timeline.is_graph() { stream.keeps_its_capture() } else { !stream.is_capturing() };
+            let is_current = is_steady && stream.timeline_key() == timeline.key();
             if is_current && entries.iter().all(|entry| entry.timeline() == Some(timeline)) {
                 Some(stream.clone())
             } else {

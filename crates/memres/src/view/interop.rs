@@ -19,8 +19,9 @@ impl<T> InUse<'_, T> {
         let is_on_same_thread = self.stream.uncaptured_key() == self.timeline.key();
         let is_same = is_on_same_device && is_on_same_thread && stream.cu_stream() == self.stream.as_raw();
         // After a failure the work is over too, and cudarc's call will meet it again.
-        let waited = (!is_same)
-            .then(|| if is_on_same_thread { self.stream.synchronize() } else { self.timeline.fence().wait() });
+        // A fence also reaches another thread's default stream, and the work from before a capture.
+        let wait = || (is_on_same_thread && self.stream.synchronize().is_ok()) || self.timeline.fence().wait().is_ok();
+        let waited = (!is_same).then(wait);
         (self.address, SyncOnDrop::Sync(waited.map(|_| stream)))
     }
 }

@@ -146,30 +146,36 @@ impl<'a> Memory<'a> {
                     ));
                 }
                 // Whoever launches a graph orders it with the work outside.
-                if owner.capture_id() != stream.capture_id() {
+                let capture = owner.capture_id();
+                if capture != stream.capture_id() {
                     return Err(crate::DriverError::Capturing(
                         "using foreign memory on another stream than its owner's",
                     )
                     .into());
                 }
-                stream.wait_for(owner)?;
-                Use::Foreign { owner, user: stream.clone() }
+                order(stream, owner, capture.is_some())?;
+                Use::Foreign { owner, user: stream.clone(), is_captured: capture.is_some() }
             }
         })
     }
+}
+
+/// Makes `later` wait for `earlier`. A capture that has begun since the use did would hide the work that counts.
+fn order(later: &Stream, earlier: &Stream, is_captured: bool) -> Result<(), crate::DriverError> {
+    if is_captured { later.wait_for(earlier) } else { later.wait_for_uncaptured(earlier) }
 }
 
 /// Work that is being queued on some memory. Dropping it makes the memory's later uses wait for that work.
 pub(crate) enum Use<'a> {
     Unordered,
     Tracked(#[expect(dead_code, reason = "its drop closes the entry")] OpenUse<'a>),
-    Foreign { owner: &'a Stream, user: Stream },
+    Foreign { owner: &'a Stream, user: Stream, is_captured: bool },
 }
 
 impl Drop for Use<'_> {
     fn drop(&mut self) {
-        if let Self::Foreign { owner, user } = self
-            && owner.wait_for(user).is_err()
+        if let Self::Foreign { owner, user, is_captured } = self
+            && order(owner, user, *is_captured).or_else(|_| owner.wait_for(user)).is_err()
         {
             // Even if this fails, the work is over.
             let _ = user.synchronize();
