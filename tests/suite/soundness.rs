@@ -220,6 +220,15 @@ fn write_by_kernel(rig: &Rig, host: &mut HostBuffer<u8>, stream: &Stream, forget
 }
 
 #[test]
+fn a_host_buffer_waits_for_its_kernel_though_no_event_can_be_recorded() {
+    let rig = Rig::simulated(Config::default());
+    let ([stream], mut host) = (rig.streams(), HostBuffer::<u8>::zeroed(4, &rig.device).unwrap());
+    rig.simulator().inject(Fault::new(Call::Record, memres::code::UNKNOWN).times(u64::MAX));
+    write_by_kernel(&rig, &mut host, &stream, false);
+    assert!(!is_in_use(&rig, &host) && *host == [7; 4]);
+}
+
+#[test]
 fn a_host_buffer_waits_for_a_kernel_whose_stream_has_since_joined_a_capture() {
     for forgets in [false, true] {
         let rig = Rig::simulated(Config::default());

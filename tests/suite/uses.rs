@@ -1,7 +1,7 @@
 //! A buffer's record of its uses: exact while they are few, and safe when they are many.
 
-use memres::sim::{Call, Config};
-use memres::{DeviceBuffer, DriverError, Error, Stream};
+use memres::sim::{Access, Call, Config};
+use memres::{AsViewMut, DeviceBuffer, DriverError, Error, HostBuffer, MemoryResource, Stream};
 
 use crate::support::*;
 
@@ -165,4 +165,93 @@ fn readers_that_have_come_and_gone_are_forgotten() {
     }
     buffer.fill(1, &writer).unwrap();
     assert!(rig.simulator().calls(Call::StreamWait) <= 33);
+}
+
+#[test]
+fn a_guard_closes_its_own_use_and_not_one_that_was_opened_later() {
+    let (rig, [first, second, writer], mut buffer) = idle_buffer();
+    let (earlier, later) = (buffer.on(&first).unwrap(), buffer.on(&second).unwrap());
+    drop(earlier);
+    unsafe { rig.simulator().launch(&second, vec![Access::read(later.address(), KIB)], |_| ()) }.unwrap();
+    drop(later);
+    buffer.fill(1, &writer).unwrap();
+    rig.verify();
+}
+
+#[test]
+fn a_forgotten_guard_holds_back_every_later_use() {
+    let (rig, [forgetful, next], mut buffer) = idle_buffer();
+    std::mem::forget(buffer.on_mut(&forgetful).unwrap());
+    buffer.fill(1, &next).and_then(|()| Ok(next.synchronize()?)).unwrap();
+    let _gate = forgetful.stall().unwrap();
+    assert!(is_held_back(&rig, &mut buffer, 0, false));
+}
+
+#[test]
+fn a_small_pageable_upload_takes_a_thread_only_for_another_streams_use() {
+    let (rig, [stream, other], mut buffer) = idle_buffer();
+    for _ in 0..20 {
+        drop(buffer.on(&stream).unwrap());
+        assert!(buffer.upload(vec![1; KIB], &stream).unwrap().is_done());
+    }
+    let stalled = stall(&other);
+    buffer.fill(2, &other).unwrap();
+    let upload = buffer.upload(vec![3; KIB], &stream).unwrap();
+    assert!(!upload.is_done() && !stalled.has_timed_out());
+    drop(stalled);
+    assert_eq!(buffer.to_vec(&stream).unwrap(), [3; KIB]);
+    rig.verify();
+}
+
+#[test]
+fn the_cpu_waits_to_write_what_a_kernel_reads_also_after_reading_it() {
+    let (rig, [stream], _) = idle_buffer();
+    let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
+    let (_stalled, guard) = (brief_stall(&stream), host.on(&stream).unwrap());
+    unsafe { rig.simulator().launch(&stream, vec![Access::read(guard.address(), KIB)], |_| ()) }.unwrap();
+    drop(guard);
+    assert_eq!(host[0], 0);
+    rig.simulator().host_access(Access::write(host.as_mut_ptr() as usize, KIB));
+    rig.verify();
+}
+
+#[test]
+fn a_graph_does_not_keep_a_buffer_that_was_only_dropped_during_its_capture() {
+    for is_pending in [false, true] {
+        let (rig, [stream], mut buffer) = idle_buffer();
+        let pool = buffer.resource().clone();
+        if is_pending {
+            buffer.fill(1, &stream).unwrap();
+        }
+        let drop_it = || {
+            drop(buffer);
+            Ok::<_, Error>(())
+        };
+        let _graph = stream.capture(drop_it).unwrap();
+        rig.device.synchronize().unwrap();
+        pool.trim().unwrap();
+        assert_eq!(pool.reserved_bytes(), 0);
+    }
+}
+
+#[test]
+fn a_buffer_that_two_streams_still_read_goes_back_to_its_resource_at_once() {
+    let (rig, readers @ [_, _], buffer) = idle_buffer();
+    let (pool, gates) = (buffer.resource().clone(), readers.each_ref().map(|reader| reader.stall().unwrap()));
+    readers.iter().for_each(|reader| drop(buffer.on(reader).unwrap()));
+    drop(buffer);
+    assert_eq!((pool.usage().live, pool.usage().pending), (0, KIB));
+    drop(gates);
+    rig.verify();
+}
+
+#[test]
+fn one_half_of_a_split_does_not_wait_for_work_on_the_other() {
+    let (_rig, [first, second], mut buffer) = idle_buffer();
+    buffer.fill(1, &first).unwrap();
+    let (mut left, mut right) = buffer.as_view_mut().split_at(0, 8).unwrap();
+    let stalled = stall(&first);
+    left.fill(2, &first).and_then(|()| right.fill(3, &second)).unwrap();
+    second.synchronize().unwrap();
+    assert!(!stalled.has_timed_out());
 }
