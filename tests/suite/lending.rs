@@ -178,3 +178,19 @@ fn a_peer_that_comes_late_reaches_old_and_new_blocks() {
         assert_eq!(resource.find::<Pool>().is_some(), description != "device");
     }
 }
+
+#[test]
+fn a_graph_that_was_admitted_once_keeps_its_familys_memory() {
+    let rig = Rig::simulated(memres::sim::Config::default());
+    let (pool, [stream], family) = (rig.stack("pool(device)"), rig.streams(), GraphFamily::new());
+    let temporary = || {
+        unsafe { family.admit(&stream) };
+        Ok::<_, memres::Error>(rig.cycle(&pool, MIB, &stream))
+    };
+    let [first, last] = [(); 2].map(|()| stream.capture(temporary).unwrap());
+    let held = || pool.trim().map(|_| pool.reserved_bytes()).unwrap();
+    drop((first, family));
+    assert_ne!(held(), 0);
+    drop(last);
+    assert_eq!(held(), 0);
+}

@@ -35,6 +35,25 @@ fn a_null_handle_or_one_is_the_legacy_stream_and_two_is_each_threads_own() {
 }
 
 #[test]
+fn a_default_streams_fence_covers_that_thread_wherever_it_is_recorded_and_at_home_no_other() {
+    let rig = rig();
+    let stream = rig.device.per_thread_stream();
+    let (_gate, late) = (stream.stall().unwrap(), stream.timeline().late_fence());
+    let elsewhere = || (stays_pending(&stream.fence()), stays_pending(&late));
+    assert_eq!(thread::scope(|scope| scope.spawn(elsewhere).join().unwrap()), (false, true));
+}
+
+#[test]
+fn fences_reuse_their_events() {
+    let rig = rig();
+    let [stream] = rig.streams();
+    drop(stream.fence());
+    let made = rig.simulator().calls(Call::Other);
+    (0..100).for_each(|_| drop(stream.fence()));
+    assert_eq!(rig.simulator().calls(Call::Other), made);
+}
+
+#[test]
 fn a_thread_keeps_a_default_stream_for_each_device() {
     let streams = Device::simulated_group::<3>(Config::default()).map(|device| device.per_thread_stream());
     let keys = streams.each_ref().map(Stream::timeline_key);
