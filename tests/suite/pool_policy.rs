@@ -242,3 +242,39 @@ fn a_driver_error_that_follows_a_refusal_is_not_retried() {
     assert!(!take(&pool, MIB, &stream).unwrap_err().is_out_of_memory());
     assert_eq!(rig.simulator().calls(Call::Map), 2);
 }
+
+#[test]
+fn an_over_aligned_request_does_not_get_the_pending_memory_of_a_stream_that_is_gone() {
+    let rig = Rig::simulated(Config::default());
+    let (pool, [gone]) = (rig.stack("pool(device)"), rig.streams());
+    let gate = gone.stall().unwrap();
+    rig.cycle(&pool, 8 * KIB, &gone);
+    drop(gone);
+    let ([next], layout) = (rig.streams(), std::alloc::Layout::from_size_align(4 * KIB, 4 * KIB).unwrap());
+    let block = unsafe { rig.probe.stamp(pool.allocate(layout, &next).unwrap(), &next) }.unwrap();
+    rig.free(&pool, block, &next);
+    gate.open();
+    rig.verify();
+}
+
+#[test]
+fn a_block_that_outlives_its_stream_waits_for_that_stream_and_no_other() {
+    let rig = Rig::simulated(Config::default());
+    let (pool, [slow, quick, next]) = (rig.stack("pool(device)"), rig.streams());
+    let [slow_gate, quick_gate] = [&slow, &quick].map(|stream| stream.stall().unwrap());
+    let address = rig.cycle(&pool, 4 * MIB, &slow);
+    let unused = take(&pool, 4 * MIB, &slow).unwrap();
+    assert_eq!(unused.address(), address);
+    rig.cycle(&pool, 4 * MIB, &quick);
+    drop((slow, quick));
+    assert_eq!(pool.usage().pending, 4 * MIB);
+    give(&pool, unused, &Stream::NONE);
+    assert_eq!(pool.usage().pending, 8 * MIB);
+    quick_gate.open();
+    assert!(eventually(|| pool.usage().pending <= 4 * MIB));
+    let blocks = [(); 2].map(|()| rig.allocate(&pool, 4 * MIB, &next));
+    assert!(blocks.iter().all(|block| block.address() != address));
+    blocks.into_iter().for_each(|block| rig.free(&pool, block, &next));
+    slow_gate.open();
+    rig.verify();
+}
