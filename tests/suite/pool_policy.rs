@@ -269,12 +269,14 @@ fn a_block_that_outlives_its_stream_waits_for_that_stream_and_no_other() {
     drop((slow, quick));
     assert_eq!(pool.usage().pending, 4 * MIB);
     give(&pool, unused, &Stream::NONE);
+    // A miss makes the pool look at that free.
+    let bystander = rig.allocate(&pool, 4 * MIB, &next);
     assert_eq!(pool.usage().pending, 8 * MIB);
     quick_gate.open();
     assert!(eventually(|| pool.usage().pending <= 4 * MIB));
     let blocks = [(); 2].map(|()| rig.allocate(&pool, 4 * MIB, &next));
     assert!(blocks.iter().all(|block| block.address() != address));
-    blocks.into_iter().for_each(|block| rig.free(&pool, block, &next));
+    blocks.into_iter().chain([bystander]).for_each(|block| rig.free(&pool, block, &next));
     slow_gate.open();
     rig.verify();
 }

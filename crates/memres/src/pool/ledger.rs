@@ -384,3 +384,20 @@ impl Ledger {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Device, DeviceResource, MemoryResource, Pool, Stream};
+
+    #[test]
+    fn the_validator_notices_memory_that_is_in_two_places_or_in_transit() {
+        let pool = Pool::new(DeviceResource::new(&Device::simulated())).unwrap();
+        let block = pool.allocate(crate::layout(256).unwrap(), &Stream::NONE).unwrap();
+        pool.0.ledger.lock().in_transit += 1;
+        assert!(pool.validate().is_err());
+        pool.0.ledger.lock().in_transit -= 1;
+        pool.validate().unwrap();
+        pool.0.ledger.lock().orphans.insert(block.address(), (256, Stream::NONE.fence()));
+        assert!(pool.validate().is_err());
+    }
+}
