@@ -239,3 +239,19 @@ fn gpu_every_layer_honours_a_global_capture_begun_through_cudarc() {
         rig.verify();
     }
 }
+
+#[test]
+fn any_number_of_buffers_can_go_with_their_graph() {
+    let rig = Rig::simulated(memres::sim::Config::default());
+    let (source, [stream]) = (rig.stack("device"), rig.streams());
+    let new_buffer = |_| memres::DeviceBuffer::<u8>::zeroed_in(8, &stream, source.clone());
+    let mut buffers = (0..3000).map(new_buffer).collect::<Result<Vec<_>, _>>().unwrap();
+    let (graph, ()) = stream.capture(|| buffers.iter_mut().try_for_each(|buffer| buffer.fill(1, &stream))).unwrap();
+    drop((buffers, graph));
+    // Too small a stack for frees that run inside each other.
+    let small_stack = std::thread::Builder::new().stack_size(256 * KIB);
+    std::thread::scope(|scope| small_stack.spawn_scoped(scope, || rig.device.synchronize()).unwrap().join())
+        .unwrap()
+        .unwrap();
+    assert_eq!(source.reserved_bytes(), 0);
+}

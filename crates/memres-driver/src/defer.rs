@@ -70,10 +70,16 @@ impl Backlog {
     }
 
     pub(crate) fn run_ready(&self) {
-        if self.len.load(Ordering::Acquire) == 0 {
+        // An action that frees comes back here, and would nest as deep as the backlog is long.
+        if self.len.load(Ordering::Acquire) == 0 || self.running.is_owned_by_current_thread() {
             return;
         }
-        let Some(_running) = self.running.try_lock() else { return };
+        if let Some(_running) = self.running.try_lock() {
+            self.run_while_locked();
+        }
+    }
+
+    fn run_while_locked(&self) {
         let timelines: Vec<u64> = self.waiting.lock().by_timeline.keys().copied().collect();
         for timeline in timelines {
             while let Some(deferred) = self.pop_ready(timeline) {
@@ -111,7 +117,7 @@ impl Backlog {
             let _ = fence.wait();
         }
         let _running = self.running.lock();
-        self.run_ready();
+        self.run_while_locked();
         true
     }
 }
