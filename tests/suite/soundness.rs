@@ -29,6 +29,14 @@ fn pinned_with(rig: &Rig, on_free: impl Fn() + Send + Sync + 'static) -> AnyReso
     Arc::new(Adaptor::with_hook(rig.stack("pool(pinned)"), OnFree(Box::new(on_free))))
 }
 
+/// Until the scope ends, each free of pinned memory tells the receiver, and waits for the sender's answer.
+fn pausing_pinned_frees(rig: &Rig) -> (memres::CurrentScope, mpsc::Receiver<()>, mpsc::Sender<()>) {
+    let ((tell, told), (answer, answered)) = (mpsc::channel(), mpsc::channel());
+    let answered = Mutex::new(answered);
+    let pause = move || tell.send(()).map(|()| answered.lock().unwrap().recv().unwrap()).unwrap();
+    (Current::pinned(&rig.device).scoped(pinned_with(rig, pause)).unwrap(), told, answer)
+}
+
 fn panic_quietly() {
     resume_unwind(Box::new(()));
 }
@@ -86,10 +94,7 @@ fn a_copy_whose_stream_another_thread_begins_to_capture_is_done_with_borrowed_me
         let rig = Rig::simulated(Config::default());
         let ([stream, other], mut host) = (rig.streams(), HostBuffer::<u8>::zeroed(4, &rig.device).unwrap());
         let device = DeviceBuffer::filled(4, 7u8, &stream).unwrap();
-        let ((begin, asked), (confirm, has_begun)) = (mpsc::channel(), mpsc::channel());
-        let has_begun = Mutex::new(has_begun);
-        let let_it_begin = move || begin.send(()).map(|()| has_begun.lock().unwrap().recv().unwrap()).unwrap();
-        let _scope = Current::pinned(&rig.device).scoped(pinned_with(&rig, let_it_begin)).unwrap();
+        let (_scope, asked, confirm) = pausing_pinned_frees(&rig);
         let (captured, origin) = (stream.clone(), if joins { other } else { stream.clone() });
         let capturer = thread::spawn(move || {
             asked.recv().unwrap();
@@ -139,7 +144,6 @@ fn a_copy_that_fell_into_another_threads_capture_does_not_claim_to_be_done() {
     assert!(matches!(outcome, Err(Error::Driver(DriverError::Capturing(_)))), "{outcome:?} with {host:?}");
 }
 
-/// Queues a write of sevens. The guard is dropped or forgotten.
 #[test]
 fn a_buffer_that_another_thread_drops_as_its_capture_ends_stays_with_the_graph() {
     /// Lets the capture end before the pool gets the block.
@@ -194,11 +198,8 @@ fn the_owner_of_foreign_memory_waits_for_a_use_whose_stream_has_since_begun_a_ca
     // SAFETY: the buffer outlives the view, and is used only on `owner`.
     let mut foreign = unsafe { ForeignMut::from_raw_parts(address as *mut u8, 256, kind, &owner) }.unwrap();
     let source = DeviceBuffer::filled(256, 7u8, &user).unwrap();
-    let ((begin, asked), (confirm, has_begun), (end, may_end)) =
-        (mpsc::channel(), mpsc::channel(), mpsc::channel::<()>());
-    let has_begun = Mutex::new(has_begun);
-    let let_it_begin = move || begin.send(()).map(|()| has_begun.lock().unwrap().recv().unwrap()).unwrap();
-    let _scope = Current::pinned(&rig.device).scoped(pinned_with(&rig, let_it_begin)).unwrap();
+    let (_scope, asked, confirm) = pausing_pinned_frees(&rig);
+    let (end, may_end) = mpsc::channel::<()>();
     let captured = user.clone();
     let capturer = thread::spawn(move || {
         asked.recv().unwrap();
@@ -211,6 +212,7 @@ fn the_owner_of_foreign_memory_waits_for_a_use_whose_stream_has_since_begun_a_ca
     rig.verify();
 }
 
+/// Queues a write of sevens. The guard is dropped or forgotten.
 fn write_by_kernel(rig: &Rig, host: &mut HostBuffer<u8>, stream: &Stream, forgets: bool) {
     let in_use = host.on_mut(stream).unwrap();
     let address = in_use.address();
