@@ -180,12 +180,13 @@ pub trait Driver: Any + Send + Sync {
     /// Allocates in stream order.
     ///
     /// # Safety
-    /// `pool` is alive, and `stream` is not being captured.
+    /// `pool` is alive, and no capture of `stream` is going on or begins during the call.
     unsafe fn pool_allocate(&self, pool: RawPool, bytes: usize, stream: &RawStream) -> Result<usize>;
     /// Frees in stream order.
     ///
     /// # Safety
     /// `address` came from [`pool_allocate`](Self::pool_allocate), and its uses are ordered before this on `stream`.
+    /// No capture of `stream` is going on or begins during the call.
     unsafe fn pool_free(&self, address: usize, stream: &RawStream) -> Result<()>;
     /// Releases the memory of frees that the host has seen complete.
     ///

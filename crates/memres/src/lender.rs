@@ -217,9 +217,12 @@ impl Lender {
 
     /// Not during a capture, which a wait for the device would break.
     fn reclaim_for(&self, stream: &Stream) -> Result<bool> {
-        match (!stream.is_capturing()).then(|| self.reclaim()) {
-            None | Some(Err(DriverError::Capturing(_))) => Ok(false),
-            Some(outcome) => Ok(outcome?),
+        if stream.is_capturing() {
+            return Ok(false);
+        }
+        match self.reclaim() {
+            Err(DriverError::Capturing(_)) => Ok(false),
+            outcome => Ok(outcome?),
         }
     }
 }

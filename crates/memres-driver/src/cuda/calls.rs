@@ -297,14 +297,12 @@ impl Driver for Cuda {
 
     unsafe fn pool_allocate(&self, pool: RawPool, bytes: usize, stream: &RawStream) -> Result<usize> {
         // SAFETY: the caller's promise; it writes one address.
-        self.on_stream_despite_captures(stream, |api| unsafe {
-            fetch!(api, cuMemAllocFromPoolAsync(bytes, pool.0, stream.0))
-        })
+        self.despite_captures(|api| unsafe { fetch!(api, cuMemAllocFromPoolAsync(bytes, pool.0, stream.0)) })
     }
 
     unsafe fn pool_free(&self, address: usize, stream: &RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.on_stream_despite_captures(stream, |api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
+        self.despite_captures(|api| unsafe { call!(api, cuMemFreeAsync(address, stream.0)) })
     }
 
     unsafe fn pool_trim(&self, pool: RawPool) -> Result<()> {

@@ -130,7 +130,7 @@ unsafe impl MemoryResource for AsyncResource {
         let allocate_on = |stream: &Stream| {
             let raw = stream.raw_for(device, "allocating")?;
             let refusal = || Error::out_of_memory(self.name(), layout.size(), self.usage());
-            // SAFETY: the pool lives as long as `self`, and the stream is not being captured.
+            // SAFETY: the pool lives as long as `self`, and the call is made unless capturing.
             let allocate = || unsafe { device.driver().pool_allocate(*pool, layout.size(), raw) };
             let address = with_retry(device, self.kind(), refusal, || stream.unless_capturing("allocating", allocate));
             address.map(|address| Block::new(address, layout, self.kind()))
@@ -155,14 +155,14 @@ unsafe impl MemoryResource for AsyncResource {
         }
         let graph = take_graph_fence(&block);
         let device = &self.0.device;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and the call is made unless capturing.
         let free_in_order =
             || unsafe { device.driver().pool_free(block.address(), stream.raw_for(device, "freeing")?) };
         if graph.is_none() && stream.unless_capturing("freeing", free_in_order).is_ok() {
             return self.0.note_use_of(stream);
         }
         let shared = self.0.clone();
-        // SAFETY: by the time of the call, nothing uses the block.
+        // SAFETY: by the time of the call, nothing uses the block. Nobody else has the side stream, to capture it.
         let free = move |address| unsafe { shared.device.driver().pool_free(address, shared.side()?) };
         // Even a block that was never used is the driver's to free only after its allocation, on whichever stream.
         let allocations =

@@ -57,11 +57,14 @@ struct Staging<'a> {
 /// # Safety
 /// The memory that it was planned for is valid, and free of conflicting access.
 pub(super) unsafe fn run(plan: &Plan, from: &Device, to: &Device, options: &CopyOptions) -> Result<()> {
-    // Several streams hide the gaps between one kernel and the next, but the DMA engine is faster with one. The simulated
-    // device's checker takes a strided piece for all of its span, and would see races between pieces that interleave.
-    let is_dense_over_one_link = plan.copy.axes().is_empty() && plan.legs != (true, true);
-    let streams =
-        if is_dense_over_one_link || (to.simulator().is_some() && !plan.copy.axes().is_empty()) { 1 } else { 4 };
+    // Several streams hide the gaps between one kernel, or one leg, and the next.
+    let streams = match plan.copy.axes() {
+        // The DMA engine is faster with one.
+        [] if plan.legs != (true, true) => 1,
+        // The checker takes a strided piece for all of its span, and would see races between pieces that interleave.
+        [_, ..] if to.simulator().is_some() => 1,
+        _ => 4,
+    };
     let staging = Staging {
         plan,
         scratch: options.scratch_on(to)?,
