@@ -231,6 +231,17 @@ fn buffers_go_back_to_a_default_that_was_replaced() {
 }
 
 #[test]
+fn each_device_has_its_own_default_and_another_threads_replacement_is_seen_at_once() {
+    let rigs = [(); 2].map(|()| Rig::simulated(Config::default()));
+    let currents = rigs.each_ref().map(|rig| Current::device(&rig.device));
+    let names = || currents.map(|current| format!("{:?}", current.get().unwrap()));
+    let _kept = currents.map(|current| current.get().unwrap());
+    std::thread::scope(|scope| drop(scope.spawn(|| currents[1].set(rigs[1].stack("managed")).unwrap())));
+    assert_eq!(format!("{:?}", currents[1].get().unwrap()), "managed");
+    assert_eq!(names(), ["pool(device)", "managed"]);
+}
+
+#[test]
 fn scopes_nest_on_their_own_thread() {
     let rig = Rig::simulated(Config::default());
     let current = Current::device(&rig.device);

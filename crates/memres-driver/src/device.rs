@@ -1,5 +1,6 @@
 use std::any::Any;
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaContext;
@@ -67,6 +68,7 @@ impl Drop for Anchor {
 }
 
 struct Shared {
+    id: u64,
     legacy: Queue,
     context: Arc<Context>,
     attachment: RwLock<Option<Arc<dyn Any + Send + Sync>>>,
@@ -114,10 +116,18 @@ impl Device {
     }
 
     pub(crate) fn new(driver: Box<dyn Driver>) -> Self {
-        let context = Context::new(driver);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, context) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Context::new(driver));
         let legacy = Queue::on_stream(&context, RawStream::LEGACY);
-        let shared = Arc::new(Shared { legacy, context, attachment: RwLock::default() });
+        let shared = Arc::new(Shared { id, legacy, context, attachment: RwLock::default() });
         Self { anchor: Some(Arc::new(Anchor(shared.clone()))), shared }
+    }
+
+    /// A number that only its clones share.
+    #[doc(hidden)]
+    #[inline]
+    pub fn unique_id(&self) -> u64 {
+        self.shared.id
     }
 
     /// The one value that the layer above keeps with the device. `make` gets a handle that is fit to keep in it.

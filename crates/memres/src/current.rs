@@ -1,10 +1,14 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use crate::device_state::DeviceState;
 use crate::transfer::DEFAULT_SCRATCH;
-use crate::{AnyResource, Device, DriverError, Error, MemoryKind, PinnedResource, Pool, PoolOptions, Result, Stack};
+use crate::{
+    AnyResource, Device, DriverError, Error, MemoryKind, MemoryResource, PinnedResource, Pool, PoolOptions, Result,
+    Stack,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
@@ -40,7 +44,25 @@ struct Override {
     resource: AnyResource,
 }
 
-thread_local!(static OVERRIDES: RefCell<Vec<Override>> = const { RefCell::new(Vec::new()) });
+/// What a thread last found to be the process's resource. It is weak, so that a replaced one can go at once.
+struct Found {
+    device: u64,
+    replacements: u64,
+    resource: Weak<dyn MemoryResource>,
+}
+
+struct OnThisThread {
+    overrides: Vec<Override>,
+    /// By role. It spares each new container the locks that all threads share.
+    found: [Option<Found>; 3],
+}
+
+thread_local!(static HERE: RefCell<OnThisThread> = const {
+    RefCell::new(OnThisThread { overrides: Vec::new(), found: [const { None }; 3] })
+});
+
+/// How often any resource has been set. It changes under that resource's lock.
+static REPLACEMENTS: AtomicU64 = AtomicU64::new(0);
 
 impl<'a> Current<'a> {
     /// The resource for device buffers. At first it is what `MEMRES_STACK` says, or `pool(device)`.
@@ -63,13 +85,26 @@ impl<'a> Current<'a> {
     /// # Errors
     /// If the default has to be built and cannot be.
     pub fn get(self) -> Result<AnyResource> {
-        let scoped = OVERRIDES.try_with(|all| {
-            let all = all.borrow();
-            all.iter().rfind(|one| one.role == self.role && one.device == *self.device).map(|one| one.resource.clone())
+        let (device, replacements) = (self.device.unique_id(), REPLACEMENTS.load(Ordering::Acquire));
+        let known = HERE.try_with(|here| {
+            let OnThisThread { overrides, found } = &*here.borrow();
+            if let Some(scope) = overrides.iter().rfind(|one| one.role == self.role && one.device == *self.device) {
+                return Some(scope.resource.clone());
+            }
+            let found = found[self.role as usize].as_ref()?;
+            (found.device == device && found.replacements == replacements).then(|| found.resource.upgrade())?
         });
-        if let Ok(Some(resource)) = scoped {
+        if let Ok(Some(resource)) = known {
             return Ok(resource);
         }
+        let resource = self.of_the_process()?;
+        let found = Found { device, replacements, resource: Arc::downgrade(&resource) };
+        let _ = HERE.try_with(|here| here.borrow_mut().found[self.role as usize] = Some(found));
+        Ok(resource)
+    }
+
+    #[cold]
+    fn of_the_process(self) -> Result<AnyResource> {
         let state = DeviceState::of(self.device);
         let slot = &state.current[self.role as usize];
         if let Some(resource) = &*slot.read() {
@@ -84,15 +119,17 @@ impl<'a> Current<'a> {
 
     /// Replaces the resource for the whole process. Returns the old one, unless that had not been made yet.
     pub fn set(self, resource: AnyResource) -> Result<Option<AnyResource>> {
-        let resource = self.check(resource)?;
-        Ok(DeviceState::of(self.device).current[self.role as usize].write().replace(resource))
+        let (resource, state) = (self.check(resource)?, DeviceState::of(self.device));
+        let mut slot = state.current[self.role as usize].write();
+        REPLACEMENTS.fetch_add(1, Ordering::AcqRel);
+        Ok(slot.replace(resource))
     }
 
     /// Replaces the resource for this thread, until the result is dropped.
     pub fn scoped(self, resource: AnyResource) -> Result<CurrentScope> {
         let (token, resource) = (Arc::new(()), self.check(resource)?);
         let added = Override { token: token.clone(), device: self.device.clone(), role: self.role, resource };
-        OVERRIDES.try_with(|all| all.borrow_mut().push(added)).map_err(|error| Error::Other(error.into()))?;
+        HERE.try_with(|here| here.borrow_mut().overrides.push(added)).map_err(|error| Error::Other(error.into()))?;
         Ok(CurrentScope { token, on_this_thread: PhantomData })
     }
 
@@ -136,7 +173,8 @@ pub struct CurrentScope {
 impl Drop for CurrentScope {
     fn drop(&mut self) {
         // Dropped outside the borrow, since a resource's drop may run a user's code.
-        let _ended = OVERRIDES
-            .try_with(|all| all.borrow_mut().extract_if(.., |one| Arc::ptr_eq(&one.token, &self.token)).next());
+        let _ended = HERE.try_with(|here| {
+            here.borrow_mut().overrides.extract_if(.., |one| Arc::ptr_eq(&one.token, &self.token)).next()
+        });
     }
 }
