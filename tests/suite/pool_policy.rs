@@ -235,6 +235,38 @@ fn a_seal_that_takes_in_an_older_one_waits_for_the_newer_work() {
 }
 
 #[test]
+fn a_seal_never_takes_in_that_of_another_stream() {
+    let (_rig, pool, [quick, slow, other]) = pool_with_streams("pool(device, max_pending=1GiB)");
+    let mut blocks = [&quick, &slow].map(|stream| take_many(&pool, 60, 2 * MIB, stream));
+    let [quick_work, _slow_work] = [&quick, &slow].map(|stream| stream.stall().unwrap());
+    for turn in (0..120).rev().map(|turn| turn % 2) {
+        give(&pool, blocks[turn].pop().unwrap(), [&quick, &slow][turn]);
+        let _kept = take(&pool, 2 * MIB, &other).unwrap();
+    }
+    quick_work.open();
+    quick.synchronize().unwrap();
+    assert_eq!(pool.usage().pending, 120 * MIB);
+}
+
+#[test]
+fn blocks_of_other_streams_are_sealed_together_once_they_pass_16_mib() {
+    let (rig, pool, [owner, other]) = pool_with_streams("pool(device)");
+    let mut blocks = take_many(&pool, 9, 2 * MIB, &owner);
+    let last = blocks.split_off(8);
+    give_all(&pool, blocks, &other);
+    assert_eq!(rig.simulator().calls(Call::Record), 0);
+    give_all(&pool, last, &other);
+    assert_eq!(rig.simulator().calls(Call::Record), 1);
+}
+
+#[test]
+fn freeing_an_empty_block_leaves_nothing_to_wait_for() {
+    let (rig, pool, [stream]) = pool_with_streams("pool(device)");
+    give(&pool, take(&pool, 0, &stream).unwrap(), &stream);
+    assert_eq!((pool.trim().unwrap(), rig.simulator().calls(Call::Record)), (0, 0));
+}
+
+#[test]
 fn a_driver_error_that_follows_a_refusal_is_not_retried() {
     let (rig, pool, [stream]) = pool_with_streams("pool(device)");
     rig.simulator().inject(Fault::new(Call::Map, code::OUT_OF_MEMORY).times(1));
