@@ -124,8 +124,10 @@ fn fork_with_work_pending(rig: Rig, logged: AnyResource) {
         unsafe { libc::alarm(10) };
         let listener = crate::debugging::Listener::default();
         let _listening = tracing::subscriber::set_default(listener.clone());
-        let is_refused = |resource| matches!(take(resource, MIB, &stream), Err(Error::Driver(DriverError::Forked)));
-        let all_refuse = resources.iter().all(|resource| is_refused(resource));
+        let is_refused =
+            |resource, bytes| matches!(take(resource, bytes, &stream), Err(Error::Driver(DriverError::Forked)));
+        // The pools have room for the small block, and would have to grow for the large one.
+        let all_refuse = resources.iter().all(|resource| is_refused(resource, 100) && is_refused(resource, MIB));
         resources.iter().zip(spares).for_each(|(resource, block)| give(resource, block, &stream));
         drop((buffers, resources, gate, stream, rig));
         let fresh = Rig::simulated(Config::default());

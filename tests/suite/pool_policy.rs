@@ -1,5 +1,7 @@
 //! How much a pool takes and keeps, and how many driver calls that costs.
 
+use std::collections::HashSet;
+
 use memres::sim::{Call, Config, Fault};
 use memres::{AnyResource, Block, Capabilities, MemoryResource, Pool, Stream, code};
 
@@ -98,6 +100,41 @@ fn a_stream_hands_in_its_surplus_only_while_another_takes_memory() {
 }
 
 #[test]
+fn a_miss_takes_the_best_fit_of_the_other_streams_and_leaves_them_the_rest() {
+    let (rig, pool, [first, second, third, taker]) = pool_with_streams("pool(device)");
+    let sizes = [(4, &first), (2, &second), (4, &third)];
+    let blocks = sizes.map(|(size, stream)| (take(&pool, size * MIB, stream).unwrap(), stream));
+    let best_fit = blocks[1].0.address();
+    blocks.into_iter().for_each(|(block, stream)| give(&pool, block, stream));
+    assert_eq!(take(&pool, 2 * MIB, &taker).unwrap().address(), best_fit);
+    assert_eq!(rig.simulator().calls(Call::Record), 1);
+}
+
+#[test]
+fn a_hole_is_used_before_the_free_top_that_fits_better_and_counts_as_the_largest() {
+    let (_rig, pool, [stream]) = pool_with_streams("pool(device)");
+    let [hole, _kept, top] = [8, 2, 2].map(|size| take(&pool, size * MIB, &stream).unwrap());
+    let address = hole.address();
+    give_all(&pool, vec![hole, top], &stream);
+    assert_eq!(pool.usage().largest_free, 8 * MIB);
+    assert_eq!(take(&pool, 2 * MIB, &stream).unwrap().address(), address);
+}
+
+#[test]
+fn finished_seals_are_looked_at_while_clean_memory_lasts() {
+    let (rig, arena, [owner, other]) = pool_with_streams("arena(device, size=16GiB)");
+    let addresses = (0..200).map(|_| {
+        let (block, gate) = (take(&arena, 32 * MIB, &owner).unwrap(), other.stall().unwrap());
+        let address = block.address();
+        give(&arena, block, &other);
+        drop(gate);
+        rig.device.synchronize().unwrap();
+        address
+    });
+    assert!(addresses.collect::<HashSet<_>>().len() <= 70);
+}
+
+#[test]
 fn a_stream_waits_only_once_the_pending_bytes_exceed_the_bound() {
     for (pending, waits) in [(8, false), (10, true)] {
         let (rig, pool, [stalled, other]) = pool_with_streams("pool(device, max_pending=8MiB)");
@@ -106,6 +143,34 @@ fn a_stream_waits_only_once_the_pending_bytes_exceed_the_bound() {
         let _block = take(&pool, 8 * MIB, &other).unwrap();
         assert_eq!((rig.simulator().calls(Call::StreamWait) > 0, pool.reserved_bytes() < 16 * MIB), (waits, waits));
     }
+}
+
+#[test]
+fn a_large_pool_lets_a_thirty_second_of_itself_be_pending() {
+    for (pending, waits) in [(200, false), (300, true)] {
+        let (rig, pool, [owner, stalled]) = pool_with_streams("pool(device)");
+        let (_kept, _gate) = (take(&pool, 8 * GIB, &owner).unwrap(), stalled.stall().unwrap());
+        give(&pool, take(&pool, pending * MIB, &owner).unwrap(), &stalled);
+        let _block = take(&pool, pending * MIB, &owner).unwrap();
+        assert_eq!(rig.simulator().calls(Call::StreamWait) > 0, waits, "{pending} MiB");
+    }
+}
+
+#[test]
+fn a_pool_gives_back_every_slab_for_a_block_of_its_whole_maximum() {
+    let capabilities = Capabilities { virtual_memory: false, ..Capabilities::ALL };
+    let rig = Rig::simulated(Config { capabilities, ..Config::default() });
+    let (pool, [stream]) = (rig.stack("pool(device, max=8MiB)"), rig.streams());
+    give_all(&pool, take_many(&pool, 4, 2 * MIB, &stream), &stream);
+    assert_eq!(take(&pool, 8 * MIB, &stream).unwrap().size(), pool.reserved_bytes());
+}
+
+#[test]
+fn a_pool_asks_for_fewer_addresses_before_it_gives_up_on_pages() {
+    let (rig, pool, [stream]) = pool_with_streams("pool(device)");
+    rig.simulator().inject(Fault::new(Call::Reserve, code::OUT_OF_MEMORY).times(3));
+    let _block = take(&pool, 2 * MIB, &stream).unwrap();
+    assert_eq!([Call::Reserve, Call::Map].map(|call| rig.simulator().calls(call)), [4, 1]);
 }
 
 #[test]

@@ -87,4 +87,22 @@ mod tests {
         assert_eq!(cheapest(&all, 10, |_| false), Some(20..30));
         assert_eq!(cheapest(&all, 5, |_| false), Some(40..45));
     }
+
+    #[test]
+    fn no_window_of_a_random_run_is_cheaper() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut run: Vec<Piece> = Vec::new();
+            for seal in 0..6 {
+                let start = run.last().map_or(0, |piece| piece.range.end);
+                let sources = [Source::Vacant, Source::Clean(1), Source::Sealed { seal: seal * 5 % 6, waits: true }];
+                run.push(Piece { range: start..start + random.usize(2..9), source: sources[random.usize(..3)] });
+            }
+            let bytes: Vec<_> = run.iter().flat_map(|piece| piece.range.clone().map(|_| piece.cost(1))).collect();
+            let len = random.usize(1..12);
+            let sum = |window: &[Cost]| window.iter().fold((0, 0), |sum, byte| (sum.0 + byte.0, sum.1 + byte.1));
+            let found = cheapest(&run, len, |_| false).map(|window| sum(&bytes[window]));
+            assert_eq!(found, bytes.windows(len).map(sum).min(), "{len} of {run:?}");
+        }
+    }
 }
