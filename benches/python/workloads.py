@@ -136,7 +136,9 @@ def measure(workload: Callable[[], tuple[Step, int]]) -> dict[str, object]:
         times.append((time.perf_counter() - start) / steps_per_round)
         digest.update(b"".join(result.cpu().numpy().tobytes() for result in results))
     seconds, held = min(times[WARM_ROUNDS:]), torch.cuda.max_memory_reserved()
-    return {"name": workload.__name__, "digest": digest.hexdigest(), "seconds": seconds, "held": held}
+    # Peaks of live bytes can differ too: NCCL's process group keeps tensors until its watchdog thread has run.
+    live = torch.cuda.max_memory_allocated()
+    return {"name": workload.__name__, "digest": digest.hexdigest(), "seconds": seconds, "held": held, "live": live}
 
 
 if __name__ == "__main__":
