@@ -178,6 +178,30 @@ mod tests {
     }
 
     #[test]
+    fn a_call_on_the_legacy_stream_holds_back_only_the_captures_of_blocking_streams() {
+        let device = Device::simulated();
+        let stream = RawStream::shared(device.driver(), 78);
+        let may_begin = |is_blocking| stream.try_enter_capture(is_blocking, || ()).is_some();
+        assert_eq!(RawStream::LEGACY.between_changes(device.driver(), || [true, false].map(may_begin)), [false, true]);
+    }
+
+    #[test]
+    fn a_capture_lasts_only_for_the_thread_that_will_end_it() {
+        let device = Device::simulated();
+        let [first, second] = [(); 2].map(|()| device.new_stream().unwrap());
+        let kept = || Ok::<_, DriverError>([&first, &second].map(Stream::keeps_its_capture));
+        let (_, seen) = first
+            .capture(|| {
+                let elsewhere = || Ok::<_, DriverError>([kept()?, second.capture(kept)?.1]);
+                let [by_a_bystander, by_the_other] = thread::scope(|scope| scope.spawn(elsewhere).join().unwrap())?;
+                second.capture(kept)?;
+                kept().map(|by_the_owner| [by_a_bystander, by_the_other, by_the_owner])
+            })
+            .unwrap();
+        assert_eq!(seen, [[false, false], [false, true], [true, false]]);
+    }
+
+    #[test]
     fn a_lock_goes_with_the_last_wrapper_of_its_stream() {
         let device = Device::simulated();
         let is_known = || BY_HANDLE.lock().contains_key(&(device.driver().family(), 77));
