@@ -255,3 +255,26 @@ fn one_half_of_a_split_does_not_wait_for_work_on_the_other() {
     second.synchronize().unwrap();
     assert!(!stalled.has_timed_out());
 }
+
+#[test]
+fn a_free_waits_for_a_reader_whose_guard_was_open_beside_one_that_a_write_has_followed() {
+    let (rig, [first, second, writer], mut buffer) = idle_buffer();
+    let _gates = [&first, &second].map(|reader| reader.stall().unwrap());
+    let (left, right) = (buffer.slice(..8).unwrap(), buffer.slice(8..).unwrap());
+    drop([left.on(&first).unwrap(), right.on(&second).unwrap()]);
+    buffer.slice_mut(..8).unwrap().fill(1, &writer).unwrap();
+    let before = rig.simulator().calls(Call::StreamWait);
+    drop(buffer);
+    assert_eq!(rig.simulator().calls(Call::StreamWait) - before, 2, "for the writer and the second reader");
+}
+
+#[test]
+fn a_stream_that_uses_a_buffer_of_a_capture_is_not_drawn_into_it() {
+    let (_rig, [captured, outsider], mut buffer) = idle_buffer();
+    let use_on_both = || {
+        buffer.fill(1, &captured)?;
+        buffer.fill(2, &outsider).map(|()| outsider.is_capturing())
+    };
+    assert!(!captured.capture(use_on_both).unwrap().1);
+    assert_eq!(buffer.to_vec(&outsider).unwrap(), [2; KIB]);
+}
