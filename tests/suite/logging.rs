@@ -42,7 +42,7 @@ fn threads_that_reuse_one_address_leave_a_log_that_replays() {
     assert_eq!((rows.len(), rows.iter().map(|row| &row[0]).collect::<HashSet<_>>().len()), (320_000, 8));
     assert!(rows.iter().all(|row| if row[2] == "allocate" { live.insert(&row[3]) } else { live.remove(&row[3]) }));
     // Midnight may pass once.
-    assert!(rows.windows(2).filter(|pair| pair[0][1] > pair[1][1]).count() <= 1);
+    assert!(rows.array_windows().filter(|[this, next]| this[1] > next[1]).count() <= 1);
 }
 
 struct FullDisk(usize);

@@ -70,7 +70,7 @@ impl Soak<'_> {
         let most = if random.bool() { self.largest } else { self.largest >> random.u8(..12) };
         let bytes = random.usize(1..=most).next_multiple_of(256);
         let within_goal = |live| Some(live + bytes).filter(|&sum| sum <= self.goal);
-        if self.live_bytes.fetch_update(Relaxed, Relaxed, within_goal).is_err() {
+        if self.live_bytes.try_update(Relaxed, Relaxed, within_goal).is_err() {
             return false;
         }
         let written = self.write(bytes / 256, stream).map(|block| self.live.lock().unwrap().push(block));

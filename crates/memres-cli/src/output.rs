@@ -52,7 +52,7 @@ pub fn progress(steps: u64, message: impl Into<String>) -> ProgressBar {
 pub fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table
-        .load_preset(presets::NOTHING)
+        .load_style(presets::NOTHING)
         .set_header(titles.iter().map(|title| title.trim_start_matches('>')))
         .add_rows(rows);
     for (column, title) in table.column_iter_mut().zip(titles) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RecursiveRwLock};
 
 use crate::defer::Backlog;
 use crate::synchronizations::Synchronizations;
@@ -23,7 +23,7 @@ pub(crate) struct Context {
     pub(crate) synchronizations: Synchronizations,
     notifier: Mutex<Option<Sender<Call>>>,
     /// How many captures memres has going on. A wait for the whole device would break them, and holds this to read.
-    pub(crate) captures: RwLock<usize>,
+    pub(crate) captures: RecursiveRwLock<usize>,
 }
 
 impl Context {
@@ -35,7 +35,7 @@ impl Context {
             spare_events: Mutex::default(),
             synchronizations: Synchronizations::default(),
             notifier: Mutex::default(),
-            captures: RwLock::default(),
+            captures: RecursiveRwLock::default(),
         })
     }
 
@@ -94,7 +94,7 @@ impl Context {
 
     pub(crate) fn synchronize(&self) -> Result<()> {
         self.origin.check()?;
-        match *self.captures.read_recursive() {
+        match *self.captures.read() {
             0 => self.synchronizations.count(|| self.driver.synchronize()),
             _ => Err(DriverError::Capturing("synchronising the device")),
         }

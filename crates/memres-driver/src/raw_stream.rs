@@ -10,12 +10,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RecursiveRwLock};
 
 use crate::{Driver, Origin};
 
-static LEGACY_CALLS: RwLock<()> = RwLock::new(());
-static CAPTURED_CALLS: RwLock<()> = RwLock::new(());
+static LEGACY_CALLS: RecursiveRwLock<()> = RecursiveRwLock::new(());
+static CAPTURED_CALLS: RecursiveRwLock<()> = RecursiveRwLock::new(());
 /// While there are none, no call needs `CAPTURED_CALLS`.
 static OWN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
 /// So that all wrappers of one stream share its lock.
@@ -33,7 +33,7 @@ type Key = (usize, usize);
 
 #[derive(Debug)]
 struct Calls {
-    lock: RwLock<()>,
+    lock: RecursiveRwLock<()>,
     key: Key,
     origin: Origin,
 }
@@ -66,8 +66,9 @@ impl RawStream {
     pub(crate) fn shared(driver: &dyn Driver, handle: usize) -> Self {
         let (key, mut known) = ((driver.family(), handle), BY_HANDLE.lock());
         let entry = known.entry(key).or_default();
-        let calls =
-            entry.upgrade().unwrap_or_else(|| Arc::new(Calls { lock: RwLock::new(()), key, origin: Origin::here() }));
+        let calls = entry
+            .upgrade()
+            .unwrap_or_else(|| Arc::new(Calls { lock: RecursiveRwLock::new(()), key, origin: Origin::here() }));
         *entry = Arc::downgrade(&calls);
         Self(handle, Some(calls))
     }
@@ -83,8 +84,8 @@ impl RawStream {
             return call();
         }
         let calls = self.1.as_ref().map(|calls| &calls.lock).or((self.0 == Self::LEGACY.0).then_some(&LEGACY_CALLS));
-        let _none_begins = calls.map(RwLock::read_recursive);
-        let none_ends = (OWN_CAPTURES.load(Ordering::SeqCst) > 0).then(|| CAPTURED_CALLS.read_recursive());
+        let _none_begins = calls.map(RecursiveRwLock::read);
+        let none_ends = (OWN_CAPTURES.load(Ordering::SeqCst) > 0).then(|| CAPTURED_CALLS.read());
         let _none_ends = none_ends.filter(|_| driver.is_capturing(self));
         call()
     }
@@ -109,13 +110,13 @@ pub(crate) fn change_captures<T>(calls: impl FnOnce() -> T) -> T {
 
 /// Lives from before memres begins a capture on a device until after it has ended it.
 pub(crate) struct OwnCapture<'a> {
-    on_device: &'a RwLock<usize>,
+    on_device: &'a RecursiveRwLock<usize>,
     outer: Option<u64>,
 }
 
 impl<'a> OwnCapture<'a> {
     /// Counts one in `on_device`, once no thread is waiting for that whole device.
-    pub(crate) fn new(on_device: &'a RwLock<usize>) -> Self {
+    pub(crate) fn new(on_device: &'a RecursiveRwLock<usize>) -> Self {
         *on_device.write() += 1;
         OWN_CAPTURES.fetch_add(1, Ordering::SeqCst);
         Self { on_device, outer: BEGUN_HERE.get() }

@@ -53,9 +53,8 @@ struct Steps {
 impl Steps {
     fn of(copy: &Strided) -> Self {
         let mut strides = [(0, 0); 2 * MAX_RANK];
-        for (pair, axis) in strides.chunks_exact_mut(2).zip(copy.axes()) {
-            pair[0] = (axis.from.unsigned_abs(), axis.extent - 1);
-            pair[1] = (axis.to.unsigned_abs(), axis.extent - 1);
+        for (pair, axis) in strides.as_chunks_mut().0.iter_mut().zip(copy.axes()) {
+            *pair = [axis.from, axis.to].map(|stride| (stride.unsigned_abs(), axis.extent - 1));
         }
         let strides = &mut strides[..2 * copy.axes().len()];
         strides.sort_unstable();

@@ -49,11 +49,11 @@ impl Job<'_> {
     /// The job lives until every clone of `outcomes` has been dropped.
     unsafe fn recruit(&self, pool: &'static ThreadPool, outcomes: &Sender<std::thread::Result<()>>) {
         let is_needed = |helpers: usize| helpers < self.fair_helpers() && self.next.load(SeqCst) + helpers < self.count;
-        if self.helpers.fetch_update(SeqCst, SeqCst, |helpers| is_needed(helpers).then_some(helpers + 1)).is_err() {
+        if self.helpers.try_update(SeqCst, SeqCst, |helpers| is_needed(helpers).then_some(helpers + 1)).is_err() {
             return;
         }
         let one_more = |busy: usize| (busy + JOBS.load(SeqCst) < size()).then_some(busy + 1);
-        if HELPERS_AT_WORK.fetch_update(SeqCst, SeqCst, one_more).is_err() {
+        if HELPERS_AT_WORK.try_update(SeqCst, SeqCst, one_more).is_err() {
             self.helpers.fetch_sub(1, SeqCst);
             return;
         }
@@ -103,7 +103,7 @@ impl Iterator for Share<'_> {
         let job = self.job;
         if self.is_helper && !self.has_left {
             let one_fewer = |helpers: usize| (helpers > job.fair_helpers()).then(|| helpers - 1);
-            self.has_left = job.helpers.fetch_update(SeqCst, SeqCst, one_fewer).is_ok();
+            self.has_left = job.helpers.try_update(SeqCst, SeqCst, one_fewer).is_ok();
         }
         if self.has_left || job.is_abandoned.load(SeqCst) {
             return None;

@@ -24,7 +24,7 @@ static NEXT_DEVICE_ADDRESS: AtomicUsize = AtomicUsize::new(DEVICE_BASE);
 
 pub(super) fn new_device_addresses(bytes: usize, align: usize) -> Option<usize> {
     let after = |next: usize| next.checked_next_multiple_of(align)?.checked_add(bytes);
-    let before = NEXT_DEVICE_ADDRESS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, after).ok()?;
+    let before = NEXT_DEVICE_ADDRESS.try_update(Ordering::Relaxed, Ordering::Relaxed, after).ok()?;
     Some(before.next_multiple_of(align))
 }
 

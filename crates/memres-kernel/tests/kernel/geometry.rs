@@ -39,7 +39,7 @@ fn spans_and_contiguous_rows_describe_the_bytes() {
                 continue;
             };
             assert_eq!(copy.span(side), low..high + 1, "{copy:?}");
-            let in_a_row = |row: &[usize]| row.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+            let in_a_row = |row: &[usize]| row.array_windows().all(|&[this, next]| this + 1 == next);
             assert!(addresses.chunks(copy.contiguous(side)).all(in_a_row), "{copy:?}");
             assert_eq!(copy.contiguous(side) == copy.bytes(), in_a_row(&addresses), "{copy:?}");
         }

@@ -55,8 +55,8 @@ impl<'a> Pickle<'a> {
 
     pub(super) fn get(&self, dictionary: Value, key: &str) -> Option<Value> {
         let Value::Dictionary(index) = dictionary else { return None };
-        let mut pairs = self.containers[index as usize].items.chunks_exact(2).take(MAX_KEYS_SEARCHED);
-        pairs.find(|pair| self.raw_text(pair[0]) == Some(key.as_bytes())).map(|pair| pair[1])
+        let mut pairs = self.containers[index as usize].items.as_chunks().0.iter().take(MAX_KEYS_SEARCHED);
+        pairs.find(|[name, _]| self.raw_text(*name) == Some(key.as_bytes())).map(|[_, value]| *value)
     }
 
     pub(super) fn items(&self, list: Value) -> &[Value] {

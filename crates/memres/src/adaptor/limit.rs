@@ -44,7 +44,7 @@ impl Hook for Budget {
     #[inline]
     fn admit(&self, size: usize, upstream: &dyn MemoryResource) -> Result<()> {
         let within = |used: usize| used.checked_add(size).filter(|&sum| sum <= self.max);
-        let admitted = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, within);
+        let admitted = self.used.try_update(Ordering::Relaxed, Ordering::Relaxed, within);
         admitted.map(drop).map_err(|used| self.refusal(size, used, upstream).into())
     }
 

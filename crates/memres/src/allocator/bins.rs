@@ -24,8 +24,8 @@ impl Bins {
     ) -> Result<Self> {
         let mut bins: Vec<_> = bins.into_iter().collect();
         bins.sort_by_key(|bin| bin.0);
-        if let Some(pair) = bins.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return Err(Error::Invalid(format!("`bins` is given two bins of {}", Size(pair[0].0))));
+        if let Some([(size, _), _]) = bins.array_windows().find(|[this, next]| this.0 == next.0) {
+            return Err(Error::Invalid(format!("`bins` is given two bins of {}", Size(*size))));
         }
         let (bounds, branches): (Vec<_>, _) = bins.into_iter().unzip();
         Ok(Self { routes: Routes::new("bins", Arc::new(rest), branches)?, bounds: bounds.into() })

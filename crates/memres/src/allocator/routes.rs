@@ -38,7 +38,7 @@ impl Routes {
             })
         })?;
         let families: Vec<_> = routes.all().filter_map(|route| Some(route.device()?.driver().family())).collect();
-        if families.windows(2).any(|pair| pair[0] != pair[1]) {
+        if families.array_windows().any(|[this, next]| this != next) {
             return Err(Error::Invalid(format!("`{name}` cannot mix the memory of different back ends")));
         }
         Ok(routes)

@@ -77,7 +77,7 @@ fn blocks_are_disjoint(resource: AnyResource, probe: &Probe) -> Result<()> {
     blocks.extend(allocate_each(&resource, probe, &stream)?);
     let mut ranges: Vec<_> = blocks.iter().zip(SIZES.iter().cycle()).map(|(b, size)| (b.address(), size)).collect();
     ranges.sort_unstable();
-    ensure(ranges.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0), || "two blocks overlap".into())?;
+    ensure(ranges.array_windows().all(|[this, next]| this.0 + this.1 <= next.0), || "two blocks overlap".into())?;
     // SAFETY: only this stream has used the blocks.
     unsafe { free_each(&resource, probe, blocks, &stream) }
 }

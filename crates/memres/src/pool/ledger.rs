@@ -375,8 +375,8 @@ impl Ledger {
         }
         ranges.extend(Zone::BOTH.into_iter().flat_map(|zone| self.space.vacancies(zone)));
         ranges.sort_by_key(|range| range.start);
-        if let Some(pair) = ranges.windows(2).find(|pair| pair[0].end > pair[1].start) {
-            return Err(format!("{:#x?} overlaps {:#x?}", pair[0], pair[1]));
+        if let Some([this, next]) = ranges.array_windows().find(|[this, next]| this.end > next.start) {
+            return Err(format!("{this:#x?} overlaps {next:#x?}"));
         }
         match ranges.iter().find(|range| range.end > self.space.home(range.start).0.end) {
             Some(range) => Err(format!("{range:#x?} leaves its region")),

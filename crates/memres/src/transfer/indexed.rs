@@ -68,7 +68,7 @@ fn first_repeated(indices: &[usize], rows: usize) -> Option<usize> {
     if rows / 64 > indices.len() {
         let mut sorted = indices.to_vec();
         sorted.sort_unstable();
-        return sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
+        return sorted.array_windows().find_map(|&[this, next]| (this == next).then_some(this));
     }
     let mut seen = vec![0u64; rows.div_ceil(64)];
     indices.iter().copied().find(|index| {

@@ -32,7 +32,7 @@ impl Cut {
     }
 
     fn through(start: i128, last: i128) -> Self {
-        Self::range(start, Some(last + 1).filter(|_| last != -1))
+        Self::range(start, (last != -1).then_some(last + 1))
     }
 
     /// The first index taken, and unless the axis goes away, how many are and at what step.

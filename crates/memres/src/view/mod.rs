@@ -211,10 +211,7 @@ impl<'a, T: Pod> View<'a, T> {
         for (&extent, (own, stride)) in
             extents.iter().zip(std::iter::repeat_n((1, 0), added).chain(self.raw.shape.axes()))
         {
-            shape.push(
-                extent,
-                if own == 1 { 0 } else { Some(stride).filter(|_| own == extent).ok_or_else(mismatch)? },
-            )?;
+            shape.push(extent, if own == 1 { 0 } else { (own == extent).then_some(stride).ok_or_else(mismatch)? })?;
         }
         self.raw.part((0, shape)).checked().map(Self::narrowed)
     }
