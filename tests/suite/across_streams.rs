@@ -107,6 +107,7 @@ on_both_back_ends! {
         let mut host = HostBuffer::from_slice(&[1u8; 64], &rig.device).unwrap();
         let _stalled = brief_stall(&a);
         for guard in [buffer.on_mut(&a).unwrap(), host.on_mut(&a).unwrap()] {
+            // SAFETY: the guard lends this range to `a`, and forgetting it only prolongs the loan.
             unsafe { a.fill_raw(guard.address(), 2, guard.shape().len()) }.unwrap();
             std::mem::forget(guard);
         }
@@ -136,15 +137,19 @@ on_both_back_ends! {
         let block = take(&theirs, MIB, &owner).unwrap();
         let mut copy = DeviceBuffer::<u8>::zeroed(MIB, &ours).unwrap();
         let stalled = stall(&owner);
+        // SAFETY: the block is live, and was allocated on `owner`.
         unsafe { owner.fill_raw(block.address(), 1, MIB) }.unwrap();
+        // SAFETY: the block was just filled on `owner`, is used only there, and is freed last.
         let mut foreign = unsafe { ForeignMut::from_raw_parts(block.as_ptr(), MIB, block.kind(), &owner) }.unwrap();
         memres::copy(&foreign, &mut copy, &ours).unwrap();
         foreign.slice_mut(1..).unwrap().fill(2, &ours).unwrap();
         drop(foreign);
+        // SAFETY: the range is within the block, whose view has been dropped.
         unsafe { owner.fill_raw(block.address() + 2, 3, MIB - 2) }.unwrap();
         assert!(!stalled.has_timed_out());
         drop(stalled);
         assert_all(&copy, 1);
+        // SAFETY: as for the first view.
         let foreign = unsafe { Foreign::from_raw_parts(block.as_ptr(), 3, block.kind(), &owner) }.unwrap();
         assert_eq!((foreign.to_vec(&ours).unwrap(), theirs.reserved_bytes()), (vec![1, 2, 3], MIB));
         give(&theirs, block, &owner);
@@ -153,6 +158,7 @@ on_both_back_ends! {
     fn foreign_memory_is_refused_where_its_owner_could_not_be_made_to_wait(rig) {
         let (owner, [other], theirs) = (rig.device.per_thread_stream(), rig.streams(), rig.stack("device"));
         let block = take(&theirs, KIB, &owner).unwrap();
+        // SAFETY: the block is used only through this view, which never reads it, and is freed last.
         let mut foreign = unsafe { ForeignMut::from_raw_parts(block.as_ptr(), KIB, block.kind(), &owner) }.unwrap();
         assert!(foreign.on_mut(&owner).is_ok() && matches!(foreign.on_mut(&other), Err(Error::Invalid(_))));
         let elsewhere = thread::scope(|scope| scope.spawn(|| foreign.fill(1, &other)).join().unwrap());
@@ -183,6 +189,7 @@ on_both_back_ends! {
         for round in 1..3 {
             let _churn: Vec<_> = (0..8).map(|_| DeviceBuffer::filled_in(64, 77u32, &stream, pool.clone()).unwrap()).collect();
             source.copy_from_host(&(0..64).map(|n| n * round).collect::<Vec<_>>(), &stream).unwrap();
+            // SAFETY: the graph's buffers are alive, and are used only on `stream`.
             unsafe { graph.launch(&stream) }.unwrap();
             assert_eq!(result.view([8, 8]).unwrap().slice(s![0, ..6]).unwrap().to_vec(&stream).unwrap(), [8 * round, round, 5, 5, 5, 5]);
         }

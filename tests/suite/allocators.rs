@@ -91,6 +91,7 @@ on_both_back_ends! {
         let (bump, [stream]) = (Bump::new(rig.stack("device"), MIB).unwrap(), rig.streams());
         let (graph, _) = stream.capture(|| rig.probe.cycle(&bump, MIB, &stream)).unwrap();
         assert!(matches!(bump.reset(), Err(Error::Driver(DriverError::Capturing(_)))));
+        // SAFETY: the graph uses only a block that its capture allocated.
         unsafe { graph.launch(&stream) }.unwrap();
         drop(graph);
         assert!(eventually(|| stream.synchronize().is_ok() && bump.reset().is_ok()));
@@ -124,6 +125,7 @@ fn callbacks_that_give_null_or_a_misaligned_address_are_refused() {
     let freed = Arc::new(AtomicUsize::new(0));
     let theirs = freed.clone();
     let note_free = move |block: memres::Block, _: &Stream| theirs.store(block.address(), Ordering::Relaxed);
+    // SAFETY: no address that these give is accepted, so there is no block to keep valid.
     let resource = unsafe { Callbacks::new(MemoryKind::Device(0), None, |layout, _| Ok(layout.size() - 1), note_free) };
     assert!(take(&resource, 1, NONE).unwrap_err().is_out_of_memory());
     assert!(matches!(take(&resource, 65, NONE), Err(Error::Alignment { requested: 256, max: 64, .. })));

@@ -81,6 +81,7 @@ on_both_back_ends! {
         assert_ne!(bystander.address(), temporaries[0]);
         pool.trim().unwrap();
         assert_eq!(pool.usage().pending, 8 * MIB);
+        // SAFETY: the graph uses only blocks that its capture allocated.
         unsafe { graph.launch(&stream) }.unwrap();
         rig.free(&pool, bystander, &stream);
         rig.verify();
@@ -95,6 +96,7 @@ on_both_back_ends! {
         let _stalled = brief_stall(&stream);
         rig.cycle(&pool, 60 * MIB, &stream);
         let (graph, _) = stream.capture(|| rig.probe.cycle(&pool, 60 * MIB, &stream)).unwrap();
+        // SAFETY: the graph uses only a block that its capture allocated.
         unsafe { graph.launch(&stream) }.unwrap();
         assert!(take(&pool, 60 * MIB, &stream).unwrap_err().is_out_of_memory());
     }
@@ -103,6 +105,7 @@ on_both_back_ends! {
         let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
         let (graph, _) = stream.capture(|| rig.probe.cycle(&pool, 4 * MIB, &stream)).unwrap();
         drop(pool);
+        // SAFETY: the graph keeps the block that its capture allocated, also without the pool.
         unsafe { graph.launch(&stream) }.unwrap();
     }
 
@@ -119,6 +122,7 @@ on_both_back_ends! {
             let outcome = (0..200).try_for_each(|_| {
                 rig.probe.cycle(&pool, 6 * MIB, &captured)?;
                 let (graph, _) = captured.capture(|| rig.probe.cycle(&pool, 2 * MIB, &captured))?;
+                // SAFETY: the graph uses only a block that its capture allocated.
                 Ok::<_, Error>(unsafe { graph.launch(&captured) }?)
             });
             done.store(true, Ordering::Relaxed);

@@ -33,7 +33,10 @@ stacks! {
 }
 
 conformance_tests!(logged_pool, |device| Logging::to_writer(Pool::new(DeviceResource::new(device))?, std::io::sink()));
-conformance_tests!(borrowed_driver_pool, |device| unsafe { AsyncResource::borrow_current(device) });
+conformance_tests!(borrowed_driver_pool, |device| {
+    // SAFETY: it is the device's default pool, which is never destroyed.
+    unsafe { AsyncResource::borrow_current(device) }
+});
 
 #[test]
 fn a_pool_conforms_without_virtual_memory() {
@@ -55,6 +58,7 @@ fn a_pool_with_its_cross_stream_wait_removed_fails() {
 /// Hands a freed block to whoever asks next.
 struct Careless(DeviceResource, Mutex<Vec<Block>>);
 
+// SAFETY: it breaks point 4 on purpose, and runs only on the simulated device, which reports that as a race.
 unsafe impl MemoryResource for Careless {
     fn kind(&self) -> MemoryKind {
         self.0.kind()

@@ -12,6 +12,17 @@ use memres::{
 
 use crate::support::*;
 
+/// Runs `work` on all of `data` while a part of it is pinned, as another library may leave it.
+fn partly_pinned<U>(rig: &Rig, data: &mut [u8], part: std::ops::Range<usize>, work: impl FnOnce(&mut [u8]) -> U) -> U {
+    let (driver, address) = (rig.device.driver(), data[part.clone()].as_mut_ptr() as usize);
+    // SAFETY: the range is borrowed until it is unpinned below.
+    unsafe { driver.register(address, part.len()) }.unwrap();
+    let outcome = work(data);
+    // SAFETY: it was pinned above, and the copies in `work` have returned.
+    unsafe { driver.unregister(address) }.unwrap();
+    outcome
+}
+
 on_both_back_ends! {
     fn buffers_hold_what_they_are_given_over_every_resource(rig) {
         let [stream] = rig.streams();
@@ -119,7 +130,9 @@ on_both_back_ends! {
         let [a, b] = rig.streams();
         let stalled = stall(&a);
         let (block, len, resource) = DeviceBuffer::filled(64, 3u8, &a).unwrap().into_raw_parts(&b).unwrap();
+        // SAFETY: these are the parts of a buffer whose work was handed to `b`. The length is checked.
         let (block, resource) = unsafe { DeviceBuffer::<u8>::from_raw_parts(block, 65, resource, &b) }.unwrap_err().value;
+        // SAFETY: the refusal gave the same parts back.
         let again = unsafe { DeviceBuffer::<u8>::from_raw_parts(block, len, resource, &b) }.unwrap();
         let clone = again.try_clone(&b).unwrap();
         drop(stalled);
@@ -171,6 +184,7 @@ on_both_back_ends! {
         managed.advise(Advice::PreferredLocation(Processor::Device(0))).unwrap();
         managed.prefetch(Processor::Device(0), &stream).unwrap();
         let _stalled = brief_stall(&stream);
+        // SAFETY: the guard lends all 5000 bytes to `stream`.
         unsafe { stream.fill_raw(managed.on_mut(&stream).unwrap().address(), 2, 5000) }.unwrap();
         managed.prefetch(Processor::Host, &stream).unwrap();
         assert_eq!(*managed, [2; 5000]);
@@ -187,30 +201,31 @@ on_both_back_ends! {
         let mut data = device.upload(registered, &stream).unwrap().wait().unwrap().into_inner();
         assert_eq!(memres::plan(&data, &device).unwrap().path(), Path::Staged);
         assert!(device.to_vec(&stream).unwrap() == data);
+        let path = memres::with_registered(&mut data, &rig.device, |pinned| memres::plan(&*pinned, &device).unwrap().path());
+        assert_eq!([path.unwrap(), memres::plan(&data, &device).unwrap().path()], [Path::Dma, Path::Staged]);
 
         for (part, copied) in [(0..MIB, 4 * MIB), (MIB..2 * MIB, 4 * MIB), (0..8192, 20_000), (8192..16384, 20_000)] {
-            let whole = unsafe { std::slice::from_raw_parts(data.as_ptr(), copied) };
             device.fill(0, &stream).unwrap();
             let mut target = device.slice_mut(..copied).unwrap();
-            memres::with_registered(&mut data[part], &rig.device, |_| target.copy_from_host(whole, &stream)).unwrap().unwrap();
+            partly_pinned(rig, &mut data, part, |whole| target.copy_from_host(&whole[..copied], &stream)).unwrap();
             assert!(target.to_vec(&stream).unwrap() == data[..copied]);
         }
         let mut back = vec![0u8; 20_000];
-        let whole = back.as_mut_ptr();
-        let download = |_: &mut [u8]| device.slice(..20_000)?.copy_to_host(unsafe { std::slice::from_raw_parts_mut(whole, 20_000) }, &stream);
-        memres::with_registered(&mut back[..8192], &rig.device, download).unwrap().unwrap();
+        partly_pinned(rig, &mut back, 0..8192, |whole| device.slice(..20_000)?.copy_to_host(whole, &stream)).unwrap();
         assert!(back == data[..20_000]);
     }
 
     fn an_arena_can_live_in_foreign_memory_and_never_frees_it(rig) {
         let ([stream], theirs) = (rig.streams(), rig.stack("device"));
         let region = take(&theirs, 4 * MIB, &Stream::NONE).unwrap();
+        // SAFETY: the range is within a fresh block, which is freed only after the arena and its work.
         let arena = Arc::new(unsafe { Arena::over_region(&rig.device, region.kind(), region.address() + 1, 4 * MIB - 1) }.unwrap());
         let buffer = DeviceBuffer::filled_in(4 * MIB - 256, 1u8, &stream, arena.clone()).unwrap();
         assert_eq!(buffer.on(&stream).unwrap().address(), region.address() + 256);
         assert!(DeviceBuffer::<u8, _>::zeroed_in(1, &stream, arena).unwrap_err().is_out_of_memory());
         drop(buffer);
         rig.verify();
+        // SAFETY: the block is still live, and the arena's work has finished.
         let still_theirs = unsafe { rig.probe.stamp(region, &stream) }.unwrap();
         rig.free(&theirs, still_theirs, &stream);
     }
@@ -269,6 +284,7 @@ fn a_device_lets_go_of_its_default_resources() {
 fn an_installed_driver_pool_is_the_current_one() {
     let rig = Rig::simulated(Config::default());
     let (ours, [stream]) = (AsyncResource::install(&rig.device, Some(64 * MIB)).unwrap(), rig.streams());
+    // SAFETY: it is the pool of `ours`, which is dropped later.
     let theirs = unsafe { AsyncResource::borrow_current(&rig.device) }.unwrap();
     rig.cycle(&theirs, 32 * MIB, &stream);
     assert!(ours.reserved_bytes() == 32 * MIB && take(&theirs, 65 * MIB, &stream).unwrap_err().is_out_of_memory());

@@ -27,6 +27,7 @@ fn replays(
     for value in [1, 2] {
         memres::fill(from, value, stream).unwrap();
         let writing = target.on_mut(stream).unwrap();
+        // SAFETY: the source was last written on `stream`, and the guard lends it the target.
         unsafe { graph.launch(stream) }.unwrap();
         drop(writing);
         assert!(target.to_vec(stream).unwrap().iter().all(|&byte| byte == value), "{path:?}");
@@ -84,6 +85,7 @@ on_both_back_ends! {
     fn a_slice_that_someone_else_has_pinned_is_not_staged(rig) {
         let ([stream], theirs, data) = (rig.streams(), rig.stack("pinned"), pattern(MIB + KIB, 1));
         let block = take(&theirs, data.len(), &Stream::NONE).unwrap();
+        // SAFETY: the block is pinned memory of that length that only this slice uses until it is freed.
         let slice = unsafe {
             block.as_ptr().copy_from(data.as_ptr(), data.len());
             std::slice::from_raw_parts(block.as_ptr(), data.len())
@@ -118,6 +120,7 @@ on_both_back_ends! {
         let (graph, _) = stream.capture(|| rig.probe.cycle(&pool, 6 * MIB, &stream)).unwrap();
         let Err(Error::OutOfMemory(refusal)) = take(&pool, 4 * MIB, &stream) else { panic!("it fits") };
         assert_eq!((refusal.usage.live, refusal.usage.pending), (0, 6 * MIB));
+        // SAFETY: the graph uses only a block that its capture allocated.
         unsafe { graph.launch(&stream) }.unwrap();
     }
 }
@@ -139,6 +142,7 @@ fn after_a_fatal_error_cached_memory_gives_no_usable_buffer() {
     rig.cycle(&pool, MIB, &stream);
     rig.simulator().inject(Fault::new(Call::HostWait, code::ILLEGAL_ADDRESS));
     stream.synchronize().unwrap_err();
+    // SAFETY: the device has failed, so no read gives an element.
     let unwritten = unsafe { DeviceBuffer::<u8>::uninit_in(KIB * KIB, &stream, pool.clone()) };
     let read = unwritten.and_then(|buffer| buffer.as_view().get(0, &stream));
     for outcome in [read.map(drop), DeviceBuffer::<u8>::zeroed_in(MIB, &stream, pool).map(drop)] {
@@ -152,6 +156,7 @@ fn after_a_fatal_error_cached_memory_gives_no_usable_buffer() {
 fn gpu_pinned_memory_is_not_write_combined() {
     let (rig, _current) = (Rig::gpu(), CudaContext::new(0).unwrap());
     let (mut buffer, mut flags) = (HostBuffer::<u8>::zeroed_in(KIB, rig.stack("pinned")).unwrap(), u32::MAX);
+    // SAFETY: `flags` is valid to write, and a context is current.
     unsafe { sys::cuMemHostGetFlags(&raw mut flags, buffer.as_mut_ptr().cast()) }.result().unwrap();
     assert_eq!(flags & sys::CU_MEMHOSTALLOC_WRITECOMBINED, 0);
 }

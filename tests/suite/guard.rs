@@ -7,6 +7,7 @@ use crate::support::*;
 const UPSTREAMS: [&str; 4] = ["pool(device)", "async", "pool(pinned)", "pool(managed)"];
 
 fn scribble(stream: &Stream, address: usize) {
+    // SAFETY: callers give an address in memory that the guard holds: a block, a red zone or its quarantine.
     unsafe { stream.fill_raw(address, 0, 1) }.unwrap();
 }
 
@@ -94,9 +95,12 @@ fn pageable_memory_is_guarded_and_poisoned() {
     let guard = Guard::new(memres::HostResource::new()).unwrap();
     let block = take(&guard, 10, &Stream::NONE).unwrap();
     let bytes = block.as_ptr();
+    // SAFETY: the guard has filled the block's 10 bytes.
     assert_eq!(unsafe { bytes.cast::<[u8; 10]>().read() }, [0xfd; 10]);
+    // SAFETY: the eleventh byte is in the guard's red zone.
     unsafe { bytes.write_bytes(0, 11) };
     give(&guard, block, &Stream::NONE);
+    // SAFETY: the guard still holds the freed block in its quarantine.
     unsafe { bytes.add(3).write(0) };
     assert_eq!(misuses(&guard), [Misuse::OutOfBounds { offset: 10 }, Misuse::WriteAfterFree { offset: 3 }]);
 }

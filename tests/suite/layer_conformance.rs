@@ -29,6 +29,7 @@ stacks! {
 fn through_callbacks(pool: AnyResource) -> impl MemoryResource {
     let (kind, device, theirs) = (pool.kind(), pool.device().cloned(), pool.clone());
     let allocate = move |layout, stream: &_| pool.allocate(layout, stream).map(|block| block.address());
+    // SAFETY: both functions forward to one pool, which keeps the contract.
     unsafe { Callbacks::new(kind, device.as_ref(), allocate, move |block, stream| theirs.deallocate(block, stream)) }
 }
 

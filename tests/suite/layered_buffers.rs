@@ -53,7 +53,9 @@ fn a_block_grows_in_place_through_the_layers_and_each_counts_it() {
     let description = "track(trace(stats(limit(align(fallback(bins(pool(device)), async), to=4KiB), max=1GiB))))";
     let (resource, [stream], _scope) = (rig.stack(description), rig.streams(), memres::label("table"));
     let mut block = take(&resource, 60 * MIB, &stream).unwrap();
+    // SAFETY: the block is live, and the new size is larger.
     assert!(unsafe { resource.grow_in_place(&mut block, 90 * MIB, &stream) });
+    // SAFETY: the same.
     assert!(!unsafe { resource.grow_in_place(&mut block, 200 * MIB, &stream) });
     let counted = || {
         let labelled = resource.find::<Statistics>().unwrap().by_label()[0].1.current_bytes as usize;

@@ -11,6 +11,7 @@ memres::conformance_tests!(lender, |device| memres::stack("pool(device)", device
 fn use_in_passing(rig: &Rig, lender: &Lender, bytes: usize, stream: &Stream) -> usize {
     let block = lender.allocate_in_passing(lender, memres::layout(bytes).unwrap(), stream).unwrap();
     let address = block.address();
+    // SAFETY: the block was just allocated on `stream`, which stamps and then reads it.
     unsafe { rig.probe.read(&rig.probe.stamp(block, stream).unwrap(), stream) }.unwrap();
     give(lender, same_block(lender, address, bytes), &Stream::NONE);
     address
@@ -23,6 +24,7 @@ fn same_block(lender: &Lender, address: usize, bytes: usize) -> memres::Block {
 
 /// Another wrapper of the same stream, such as a runtime's handle gives at each call.
 fn rewrapped(stream: &Stream) -> Stream {
+    // SAFETY: the clone keeps the handle alive.
     unsafe { Stream::from_raw_owned(stream.device().unwrap(), stream.as_raw(), stream.clone()) }
 }
 
@@ -33,6 +35,7 @@ on_both_back_ends! {
             let batch = rig.allocate(&lender, 4 * MIB, &loading);
             computing.wait_for(&loading).unwrap();
             let stalled = stall(&computing);
+            // SAFETY: `computing` has waited for the filling, and the lender is alive.
             unsafe { rig.probe.read(&batch, &computing) }.unwrap();
             lender.record_stream(batch.address(), &computing);
             rig.free(&lender, batch, &loading);
@@ -80,6 +83,7 @@ on_both_back_ends! {
             let family = GraphFamily::new();
             let temporary = || {
                 let stream = if is_passing { rewrapped(&captured) } else { captured.clone() };
+                // SAFETY: both graphs run on `captured`, and keep nothing in their blocks between runs.
                 unsafe { family.admit(&stream) };
                 if is_passing { use_in_passing(rig, &lender, 8 * MIB, &stream) } else { rig.cycle(&lender, 8 * MIB, &stream) }
             };
@@ -89,11 +93,13 @@ on_both_back_ends! {
             };
             let ((first, addresses), (last, again)) = (capture(), capture());
             assert_eq!([addresses, again], [[addresses[0]; 2]; 2]);
+            // SAFETY: the graph uses only its family's blocks, on the stream of all their runs.
             unsafe { first.launch(&captured) }.unwrap();
             drop((first, family));
             lender.trim().unwrap();
             let bystander = rig.allocate(&lender, 8 * MIB, &other);
             assert_ne!(bystander.address(), addresses[0]);
+            // SAFETY: the same.
             unsafe { last.launch(&captured) }.unwrap();
             rig.free(&lender, bystander, &other);
             rig.verify();
@@ -109,6 +115,7 @@ on_both_back_ends! {
             let block = take(&lender, 16 * MIB, &Stream::NONE).unwrap();
             let address = block.address();
             lender.expose(address);
+            // SAFETY: the block is live and fresh, and one stream stamps and then reads it.
             unsafe { rig.probe.read(&rig.probe.stamp(block, &unknown).unwrap(), &unknown) }.unwrap();
             give(&lender, same_block(&lender, address, 16 * MIB), &Stream::NONE);
             assert_eq!((lender.usage().live, lender.usage().pending), (0, 16 * MIB));
@@ -123,9 +130,11 @@ on_both_back_ends! {
             let block = rig.allocate(&lender, 4 * MIB, &captured);
             let address = block.address();
             if exposes { lender.expose(address) } else { lender.record_stream(address, &side) }
+            // SAFETY: the block is the lender's, and was used only on `captured`.
             let (graph, ()) = captured.capture(|| unsafe { rig.probe.free(&lender, block, &captured) }).unwrap();
             lender.trim().unwrap();
             assert_ne!(rig.cycle(&lender, 4 * MIB, &side), address);
+            // SAFETY: the graph keeps the block that was freed in its capture.
             unsafe { graph.launch(&captured) }.unwrap();
             rig.verify();
             drop(graph);
@@ -184,6 +193,7 @@ fn a_graph_that_was_admitted_once_keeps_its_familys_memory() {
     let rig = Rig::simulated(memres::sim::Config::default());
     let (pool, [stream], family) = (rig.stack("pool(device)"), rig.streams(), GraphFamily::new());
     let temporary = || {
+        // SAFETY: neither graph is ever run.
         unsafe { family.admit(&stream) };
         Ok::<_, memres::Error>(rig.cycle(&pool, MIB, &stream))
     };

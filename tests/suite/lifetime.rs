@@ -119,8 +119,10 @@ fn fork_with_work_pending(rig: Rig, logged: AnyResource) {
     let upload = |resource: &AnyResource| DeviceBuffer::from_slice_in(&[7u8; 100], &stream, resource.clone()).unwrap();
     let buffers: Vec<_> = resources.iter().map(upload).collect();
     let gate = stream.stall().unwrap();
+    // SAFETY: the child has this thread alone, and exits without returning.
     let child = unsafe { libc::fork() };
     if child == 0 {
+        // SAFETY: it only sets a timer.
         unsafe { libc::alarm(10) };
         let listener = crate::debugging::Listener::default();
         let _listening = tracing::subscriber::set_default(listener.clone());
@@ -135,6 +137,7 @@ fn fork_with_work_pending(rig: Rig, logged: AnyResource) {
         std::process::exit(i32::from(!all_refuse) + 2 * i32::from(!listener.heard().is_empty()));
     }
     let mut status = -1;
+    // SAFETY: `status` is valid to write.
     assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
     gate.open();
     assert!(buffers.into_iter().all(|buffer| buffer.to_vec(&stream).unwrap() == [7; 100]));
@@ -156,13 +159,17 @@ fn a_forked_child_copies_without_its_parents_threads() {
         |_, _| {
             let (data, mut target) = (pattern(4 * MIB, 1), vec![0; 4 * MIB]);
             memres::fill(&mut target, 1, &Stream::NONE).unwrap();
+            // SAFETY: the child has this thread alone, and exits without returning.
             let child = unsafe { libc::fork() };
             if child == 0 {
+                // SAFETY: it only sets a timer.
                 unsafe { libc::alarm(10) };
                 let is_right = memres::copy(&data, &mut target, &Stream::NONE).is_ok() && target == data;
+                // SAFETY: it only ends the process.
                 unsafe { libc::_exit(i32::from(!is_right)) };
             }
             let mut status = -1;
+            // SAFETY: `status` is valid to write.
             assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
         },
     );
@@ -179,6 +186,7 @@ fn after_a_fatal_error_calls_return_it_and_nothing_hangs() {
         let outcome = std::thread::scope(|scope| {
             let waiter = scope.spawn(|| pending.wait());
             rig.simulator().inject(Fault::new(Call::Launch, code::ILLEGAL_ADDRESS));
+            // SAFETY: the block is live, and the injected fault keeps the fill from running.
             unsafe { b.fill_raw(live.address(), 0, 1) }.unwrap_err();
             waiter.join().unwrap()
         });
@@ -221,6 +229,7 @@ on_both_back_ends! {
                 Ok::<_, Error>(())
             };
             let (graph, ()) = stream.capture(work).unwrap_or_else(|error| panic!("{description}: {error}"));
+            // SAFETY: the graph uses only blocks that its capture allocated.
             unsafe { graph.launch(&stream) }.unwrap();
             rig.verify();
         }

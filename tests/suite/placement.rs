@@ -27,6 +27,7 @@ on_both_back_ends! {
         let input = rig.allocate(&pool, MIB, &main);
         workers.fork_from(&main).unwrap();
         let used: Vec<_> = (0..6).map(|_| workers.next_stream()).collect();
+        // SAFETY: each stream was forked from the one that filled the block.
         used.iter().for_each(|stream| unsafe { rig.probe.read(&input, stream) }.unwrap());
         let handles: Vec<_> = used.iter().map(|stream| stream.as_raw()).collect();
         assert!(handles[..3] == handles[3..] && handles[0] != handles[1] && workers.stream_for(4).as_raw() == handles[1]);
@@ -75,6 +76,7 @@ fn gpu_the_driver_sees_the_prefetch_and_the_advice() {
             [CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION, CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION].map(|name| {
                 let mut processor = 7i32;
                 let place = (&raw mut processor).cast();
+                // SAFETY: the range is a live managed block, and `place` has room for 4 bytes.
                 unsafe { sys::cuMemRangeGetAttribute(place, 4, name, block.address() as _, block.size()) }
                     .result()
                     .unwrap();

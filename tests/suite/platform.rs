@@ -15,6 +15,7 @@ fn asking_for_a_gpu_that_is_not_there_is_an_error() {
 /// A second context on device 0, made current. cudarc's own call for this exists only with some CUDA versions.
 fn new_context() -> std::sync::Arc<CudaContext> {
     let mut context: sys::CUcontext = std::ptr::null_mut();
+    // SAFETY: that is the function's signature, and nothing else owns the context that it makes.
     unsafe {
         let create = sys::culib().get::<unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> i32>(b"cuCtxCreate_v2");
         assert_eq!(create.unwrap()(&raw mut context, 0, 0), 0);

@@ -201,6 +201,7 @@ fn a_block_grows_in_place_into_free_or_fresh_memory_and_no_further() {
         let (_rig, pool, [stream]) = pool_with_streams(description);
         let mut block = take(&pool, 3 * MIB - 100, &stream).unwrap();
         for (bytes, grows) in [(3 * MIB, true), (4 * MIB, true), (65 * MIB, false), (64 * MIB, true)] {
+            // SAFETY: the block is live, and no size is less than its own.
             assert_eq!(unsafe { pool.grow_in_place(&mut block, bytes, &stream) }, grows, "{description}: {bytes}");
             assert_eq!((pool.usage().live, block.size() == bytes), (block.size(), grows), "{description}");
         }
@@ -241,6 +242,7 @@ fn an_empty_block_takes_nothing_from_a_stream_that_has_free_memory() {
 fn a_pool_that_is_dropped_with_a_live_block_waits_for_streams_that_it_does_not_know() {
     let (rig, pool, [known, unknown]) = pool_with_streams("pool(device)");
     let (block, _stalled) = (take(&pool, MIB, &known).unwrap(), brief_stall(&unknown));
+    // SAFETY: the block is live, and the pool's drop waits for the fill, which the simulator checks.
     unsafe { unknown.fill_raw(block.address(), 1, MIB) }.unwrap();
     drop(pool);
     rig.verify();
@@ -348,6 +350,7 @@ fn an_over_aligned_request_does_not_get_the_pending_memory_of_a_stream_that_is_g
     rig.cycle(&pool, 8 * KIB, &gone);
     drop(gone);
     let ([next], layout) = (rig.streams(), std::alloc::Layout::from_size_align(4 * KIB, 4 * KIB).unwrap());
+    // SAFETY: the block was just allocated on `next`.
     let block = unsafe { rig.probe.stamp(pool.allocate(layout, &next).unwrap(), &next) }.unwrap();
     rig.free(&pool, block, &next);
     gate.open();

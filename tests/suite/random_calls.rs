@@ -54,6 +54,7 @@ fn run(seed: u64, description: &str) {
         let most = 1 << random.usize(6..=26);
         let bytes = random.usize(1..=most);
         match random.u8(..100) {
+            // SAFETY: the resource outlives every block in `live`.
             0..50 => with_faults(&mut || match unsafe { rig.probe.allocate(&resource, bytes, &stream) } {
                 Ok(block) => {
                     count(bytes as isize, &mut model);
@@ -75,10 +76,12 @@ fn run(seed: u64, description: &str) {
                 let captured = &streams[0];
                 if let Ok((graph, _)) = captured.capture(|| rig.probe.cycle(&resource, bytes, captured)) {
                     [bytes as isize, -(bytes as isize)].into_iter().for_each(|change| count(change, &mut model));
+                    // SAFETY: the graph uses only a block of its own, and all graphs run on `launching`.
                     unsafe { graph.launch(&launching) }.unwrap();
                     graphs.push(graph);
                 }
             }
+            // SAFETY: the same.
             _ if !graphs.is_empty() => unsafe { graphs.swap_remove(0).launch(&launching) }.unwrap(),
             _ => stream.stall().map(Gate::open).unwrap(),
         }

@@ -72,6 +72,7 @@ on_both_back_ends! {
 
     fn the_driver_pool_keeps_its_memory_and_leaves_others_alone(rig) {
         let [stream] = rig.streams();
+        // SAFETY: it is the device's default pool, which is never destroyed.
         let default_pool = unsafe { AsyncResource::borrow_current(&rig.device) }.unwrap();
         let (before, own) = (default_pool.reserved_bytes(), rig.stack("async"));
         rig.cycle(&own, 64 * MIB, &stream);

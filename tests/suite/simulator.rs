@@ -10,6 +10,7 @@ fn seen(rig: &Rig) -> Vec<ViolationKind> {
 }
 
 fn queue(rig: &Rig, stream: &Stream, access: Access) {
+    // SAFETY: the kernel touches nothing.
     unsafe { rig.simulator().launch(stream, [access], |_| {}) }.unwrap();
 }
 
@@ -81,6 +82,7 @@ fn the_seed_decides_the_order_of_unordered_work() {
         for index in 0..6 {
             let sender = sender.clone();
             let kernel = move |_: &mut _| sender.send(index).unwrap();
+            // SAFETY: the kernel touches no memory of the device, and does not call it.
             unsafe { device.simulator().unwrap().launch(&device.new_stream().unwrap(), [], kernel) }.unwrap();
         }
         device.synchronize().unwrap();

@@ -216,6 +216,7 @@ fn the_owner_of_foreign_memory_waits_for_a_use_whose_stream_has_since_begun_a_ca
 fn write_by_kernel(rig: &Rig, host: &mut HostBuffer<u8>, stream: &Stream, forgets: bool) {
     let in_use = host.on_mut(stream).unwrap();
     let address = in_use.address();
+    // SAFETY: the kernel writes only the 4 bytes that it declares, which the guard lends to `stream`.
     unsafe { rig.simulator().launch(stream, [Access::write(address, 4)], move |memory| memory.fill(address, 7, 4)) }
         .unwrap();
     if forgets { std::mem::forget(in_use) } else { drop(in_use) }
@@ -378,12 +379,16 @@ fn zero_sized_elements_reach_ndarray_only_in_shapes_that_it_allows() {
 /// Runs `in_child` in a forked child of a process that has only this test's threads, and expects true of it.
 #[cfg(unix)]
 fn holds_in_forked_child(in_child: impl FnOnce() -> bool) {
+    // SAFETY: the child has this thread alone, and exits without returning.
     let child = unsafe { libc::fork() };
     if child == 0 {
+        // SAFETY: it only sets a timer.
         unsafe { libc::alarm(10) };
+        // SAFETY: it only ends the process.
         unsafe { libc::_exit(i32::from(!catch_unwind(AssertUnwindSafe(in_child)).unwrap_or(false))) };
     }
     let mut status = -1;
+    // SAFETY: `status` is valid to write.
     assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
 }
 

@@ -78,10 +78,12 @@ impl Rig {
 
     #[track_caller]
     pub fn allocate(&self, resource: &dyn MemoryResource, bytes: usize, stream: &Stream) -> Stamped {
+        // SAFETY: the tests keep a resource until its blocks are freed or filled.
         unsafe { self.probe.allocate(resource, bytes, stream) }.unwrap_or_else(|error| panic!("{error}"))
     }
 
     pub fn free(&self, resource: &dyn MemoryResource, block: Stamped, stream: &Stream) {
+        // SAFETY: the tests free a block to its own resource, on a stream that is ordered after its uses.
         unsafe { self.probe.free(resource, block, stream) }.unwrap();
     }
 
@@ -112,6 +114,7 @@ pub fn take(resource: &dyn MemoryResource, bytes: usize, stream: &Stream) -> mem
 }
 
 pub fn give(resource: &dyn MemoryResource, block: Block, stream: &Stream) {
+    // SAFETY: the tests give back live blocks whose uses are ordered before `stream`, or test a layer that checks that.
     unsafe { resource.deallocate(block, stream) }
 }
 

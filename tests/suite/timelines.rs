@@ -27,6 +27,7 @@ fn counting(runs: &Arc<AtomicUsize>) -> impl FnOnce() + Send + use<> {
 #[test]
 fn a_null_handle_or_one_is_the_legacy_stream_and_two_is_each_threads_own() {
     let rig = rig();
+    // SAFETY: these handles name the default streams, which are never destroyed.
     let [null, one, two] = [0, 1, 2].map(|handle: usize| unsafe { Stream::from_raw(&rig.device, handle as _) });
     assert!([&null, &one].iter().all(|stream| stream.timeline() == rig.device.legacy_stream().timeline()));
     assert_eq!([&null, &one, &two].map(|stream| stream.as_raw() as usize), [0, 0, 2]);
@@ -92,6 +93,7 @@ fn the_host_waits_for_a_fence_that_a_stream_of_another_machine_cannot() {
 fn a_dropped_stream_is_destroyed_only_if_it_is_ours() {
     let rig = rig();
     let [stream] = rig.streams();
+    // SAFETY: `stream` outlives the wrapper.
     drop(unsafe { Stream::from_raw(&rig.device, stream.as_raw()) });
     assert!(stream.is_idle().unwrap());
     let (handle, timeline) = (stream.as_raw(), stream.timeline());

@@ -141,6 +141,7 @@ on_both_back_ends! {
         let ([stream], data) = (rig.streams(), pattern(2 * MIB, 6));
         let mut file = tempfile::tempfile().unwrap();
         std::io::Write::write_all(&mut file, &data).unwrap();
+        // SAFETY: the file has no name, and is not written again.
         let mapping = Arc::new(unsafe { memmap2::Mmap::map(&file) }.unwrap());
         let mut device = DeviceBuffer::<u8>::zeroed(2 * MIB, &stream).unwrap();
         let (mut first, mut second) = device.split_at_mut(MIB).unwrap();

@@ -127,6 +127,7 @@ fn a_capture_waits_for_earlier_uses_on_other_streams_but_not_on_its_own() {
 fn a_buffer_from_one_threads_default_stream_does_not_wait_for_anothers() {
     let rig = Rig::simulated(Config::default());
     let (stream, pool) = (rig.device.per_thread_stream(), rig.stack("pool(device)"));
+    // SAFETY: no element is read.
     let allocate = || unsafe { DeviceBuffer::<u8>::uninit_in(KIB, &stream, pool) }.unwrap();
     let mut buffer = std::thread::scope(|scope| scope.spawn(allocate).join().unwrap());
     rig.device.synchronize().unwrap();
@@ -172,6 +173,7 @@ fn a_guard_closes_its_own_use_and_not_one_that_was_opened_later() {
     let (rig, [first, second, writer], mut buffer) = idle_buffer();
     let (earlier, later) = (buffer.on(&first).unwrap(), buffer.on(&second).unwrap());
     drop(earlier);
+    // SAFETY: the kernel touches nothing.
     unsafe { rig.simulator().launch(&second, vec![Access::read(later.address(), KIB)], |_| ()) }.unwrap();
     drop(later);
     buffer.fill(1, &writer).unwrap();
@@ -208,6 +210,7 @@ fn the_cpu_waits_to_write_what_a_kernel_reads_also_after_reading_it() {
     let (rig, [stream], _) = idle_buffer();
     let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
     let (_stalled, guard) = (brief_stall(&stream), host.on(&stream).unwrap());
+    // SAFETY: the kernel touches nothing.
     unsafe { rig.simulator().launch(&stream, vec![Access::read(guard.address(), KIB)], |_| ()) }.unwrap();
     drop(guard);
     assert_eq!(host[0], 0);

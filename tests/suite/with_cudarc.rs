@@ -34,6 +34,7 @@ fn gpu_our_buffers_go_into_cudarcs_copies_and_cublas() {
         beta: 0.0,
         incy: 1,
     };
+    // SAFETY: the sizes in `config` are those of the three buffers.
     unsafe {
         blas.gemv(config, &matrix.on(&stream).unwrap(), &x.on(&stream).unwrap(), &mut y.on_mut(&stream).unwrap())
     }

@@ -35,6 +35,7 @@ impl Worker<'_> {
         self.fill_part_of(source)?;
         let stream = self.stream();
         let uses = (source.buffer.on(&stream)?, target.buffer.on_mut(&stream)?);
+        // SAFETY: the guards lend both buffers to `stream`, and order this run after the last.
         unsafe { graph.launch(&stream) }?;
         drop(uses);
         target.head[..MIN_LEN].copy_from_slice(&source.head[..MIN_LEN]);

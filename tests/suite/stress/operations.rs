@@ -85,6 +85,7 @@ impl Worker<'_> {
             self.free(block, elsewhere);
         }
         let (resource, stream) = (self.resource(), self.stream());
+        // SAFETY: `Bare` keeps the resource until the block is freed.
         let stamped = unsafe { self.round.rig.probe.allocate(&resource, 4 * self.len_for(&resource) - 1, &stream) }?;
         self.blocks.push(Bare { stamped, resource, stream });
         Ok(())
@@ -124,6 +125,7 @@ impl Worker<'_> {
             };
             target.head[0] = !source.head.get(bytes / 4 - 1).unwrap_or(&source.rest);
             let accesses = [Access::read(from, bytes), Access::write(to, 4)];
+            // SAFETY: the kernel stays within what it declares, which the guards lend to `stream`.
             Ok(unsafe { this.round.rig.simulator().launch(&stream, accesses, invert_last) }?)
         })
     }
