@@ -162,7 +162,7 @@ on_both_back_ends! {
         let mut foreign = unsafe { ForeignMut::from_raw_parts(block.as_ptr(), KIB, block.kind(), &owner) }.unwrap();
         assert!(foreign.on_mut(&owner).is_ok() && matches!(foreign.on_mut(&other), Err(Error::Invalid(_))));
         let elsewhere = thread::scope(|scope| scope.spawn(|| foreign.fill(1, &other)).join().unwrap());
-        assert!(matches!(elsewhere, Err(Error::Invalid(_))));
+        assert_matches!(elsewhere, Err(Error::Invalid(_)));
         give(&theirs, block, &owner);
     }
 
@@ -182,7 +182,7 @@ on_both_back_ends! {
             memres::copy_batch([(doomed.slice(..)?, result.slice_mut(2..6)?)], &stream)?;
             drop(doomed);
             for refused in [source.to_vec(&stream).map(drop), source.download(vec![0; 64], &stream).map(drop).map_err(Error::from)] {
-                assert!(matches!(refused, Err(Error::Driver(DriverError::Capturing(_)))), "{refused:?}");
+                assert_matches!(refused, Err(Error::Driver(DriverError::Capturing(_))));
             }
             Ok::<_, Error>(())
         }).unwrap();

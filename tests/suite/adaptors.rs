@@ -57,7 +57,7 @@ fn threads_never_pass_a_limit_and_their_counts_balance() {
 fn sizes_near_the_integer_limits_change_no_counter() {
     let resource = memres::stack("stats(limit(pool(device), max=8000000TB))", &Device::simulated()).unwrap();
     for bytes in [usize::MAX, usize::MAX - 255, isize::MAX as usize, isize::MAX as usize - 255, 1 << 62] {
-        assert!(matches!(take(&resource, bytes, NONE), Err(Error::TooLarge | Error::OutOfMemory(_))));
+        assert_matches!(take(&resource, bytes, NONE), Err(Error::TooLarge | Error::OutOfMemory(_)));
     }
     assert_eq!(resource.find::<Statistics>().unwrap().snapshot(), Default::default());
     assert_eq!((resource.find::<Limit>().unwrap().used_bytes(), resource.reserved_bytes()), (0, 0));

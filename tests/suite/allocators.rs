@@ -60,7 +60,7 @@ fn a_bump_is_not_reset_while_blocks_live() {
     let start = first.address();
     assert_eq!(second.address(), start + 256);
     give(&bump, first, NONE);
-    assert!(matches!(bump.reset(), Err(Error::BlocksLive(1))));
+    assert_matches!(bump.reset(), Err(Error::BlocksLive(1)));
     assert!(take(&bump, 512, NONE).unwrap_err().is_out_of_memory());
     give(&bump, second, NONE);
     bump.reset().unwrap();
@@ -90,7 +90,7 @@ on_both_back_ends! {
     fn a_bump_is_not_reset_under_a_graph(rig) {
         let (bump, [stream]) = (Bump::new(rig.stack("device"), MIB).unwrap(), rig.streams());
         let (graph, _) = stream.capture(|| rig.probe.cycle(&bump, MIB, &stream)).unwrap();
-        assert!(matches!(bump.reset(), Err(Error::Driver(DriverError::Capturing(_)))));
+        assert_matches!(bump.reset(), Err(Error::Driver(DriverError::Capturing(_))));
         // SAFETY: the graph uses only a block that its capture allocated.
         unsafe { graph.launch(&stream) }.unwrap();
         drop(graph);
@@ -117,7 +117,7 @@ fn a_fallback_covers_only_for_lack_of_room() {
     let refusal = take(&resource, 32 * MIB, NONE).unwrap_err().to_string();
     assert!(refusal.contains("`fallback` refused 32.00 MiB") && refusal.contains("because `limit`"), "{refusal}");
     rig.simulator().inject(Fault::new(Call::Map, code::UNKNOWN));
-    assert!(matches!(take(&resource, MIB, NONE), Err(Error::Driver(_))));
+    assert_matches!(take(&resource, MIB, NONE), Err(Error::Driver(_)));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn callbacks_that_give_null_or_a_misaligned_address_are_refused() {
     // SAFETY: no address that these give is accepted, so there is no block to keep valid.
     let resource = unsafe { Callbacks::new(MemoryKind::Device(0), None, |layout, _| Ok(layout.size() - 1), note_free) };
     assert!(take(&resource, 1, NONE).unwrap_err().is_out_of_memory());
-    assert!(matches!(take(&resource, 65, NONE), Err(Error::Alignment { requested: 256, max: 64, .. })));
+    assert_matches!(take(&resource, 65, NONE), Err(Error::Alignment { requested: 256, max: 64, .. }));
     assert_eq!(freed.load(Ordering::Relaxed), 64);
 }
 

@@ -41,7 +41,7 @@ on_both_back_ends! {
                     for value in 0..2000u32 {
                         assert!(round_trip(value).map_or(true, |back| back == [value; 8]));
                         for wait in [other.wait(&stream.fence()), stream.synchronize(), rig.device.synchronize()] {
-                            assert!(matches!(wait, Ok(()) | Err(DriverError::Capturing(_))), "{wait:?}");
+                            assert_matches!(wait, Ok(()) | Err(DriverError::Capturing(_)));
                         }
                     }
                 });

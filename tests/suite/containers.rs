@@ -63,19 +63,19 @@ on_both_back_ends! {
         let mut buffer = DeviceBuffer::from_slice(&[1u16, 2, 3], &stream).unwrap();
         let mut short = [9u16; 2];
         assert_eq!(buffer.copy_to_host(&mut short, &stream).unwrap_err().to_string(), "cannot copy shape [3] to shape [2]");
-        assert!(matches!(buffer.copy_from_host(&[0; 4], &stream), Err(Error::Mismatch { .. })));
+        assert_matches!(buffer.copy_from_host(&[0; 4], &stream), Err(Error::Mismatch { .. }));
         assert!(matches!(buffer.get(3, &stream), Err(Error::OutOfBounds(_))) && buffer.slice(2..4).is_err());
-        assert!(matches!(buffer.reserve(usize::MAX / 2, &stream), Err(Error::TooLarge)));
-        assert!(matches!(DeviceBuffer::<u64>::zeroed(usize::MAX / 4, &stream), Err(Error::TooLarge)));
+        assert_matches!(buffer.reserve(usize::MAX / 2, &stream), Err(Error::TooLarge));
+        assert_matches!(DeviceBuffer::<u64>::zeroed(usize::MAX / 4, &stream), Err(Error::TooLarge));
         assert!(DeviceBuffer::<u32>::from_bytes(&[0; 7], &stream).is_err());
         let buffer = buffer.cast::<u32>().unwrap_err().value;
         assert_eq!((buffer.to_vec(&stream).unwrap(), short), (vec![1, 2, 3], [9; 2]));
 
         let wrong = DeviceBuffer::<u8>::zeroed_in(1, &stream, rig.stack("host")).unwrap_err().to_string();
         assert_eq!(wrong, "a DeviceBuffer needs device, pinned or managed memory, but this is pageable host memory");
-        assert!(matches!(HostBuffer::<u8>::zeroed_in(1, rig.stack("device")), Err(Error::WrongKind { .. })));
-        assert!(matches!(PinnedVec::<u8>::new_in(rig.stack("host")), Err(Error::WrongKind { .. })));
-        assert!(matches!(Current::pinned(&rig.device).set(rig.stack("device")), Err(Error::WrongKind { .. })));
+        assert_matches!(HostBuffer::<u8>::zeroed_in(1, rig.stack("device")), Err(Error::WrongKind { .. }));
+        assert_matches!(PinnedVec::<u8>::new_in(rig.stack("host")), Err(Error::WrongKind { .. }));
+        assert_matches!(Current::pinned(&rig.device).set(rig.stack("device")), Err(Error::WrongKind { .. }));
     }
 
     fn empty_buffers_and_elements_of_no_size_work(rig) {
@@ -189,7 +189,7 @@ on_both_back_ends! {
         managed.prefetch(Processor::Host, &stream).unwrap();
         assert_eq!(*managed, [2; 5000]);
         let pinned = HostBuffer::<u8>::zeroed(1, &rig.device).unwrap();
-        assert!(matches!(pinned.prefetch(Processor::Host, &stream), Err(Error::WrongKind { .. })));
+        assert_matches!(pinned.prefetch(Processor::Host, &stream), Err(Error::WrongKind { .. }));
     }
 
     fn registered_memory_is_not_staged_and_a_partly_registered_range_is_right(rig) {

@@ -146,7 +146,7 @@ fn after_a_fatal_error_cached_memory_gives_no_usable_buffer() {
     let unwritten = unsafe { DeviceBuffer::<u8>::uninit_in(KIB * KIB, &stream, pool.clone()) };
     let read = unwritten.and_then(|buffer| buffer.as_view().get(0, &stream));
     for outcome in [read.map(drop), DeviceBuffer::<u8>::zeroed_in(MIB, &stream, pool).map(drop)] {
-        assert!(matches!(&outcome, Err(Error::Driver(error)) if error.is_fatal()), "{outcome:?}");
+        assert_matches!(&outcome, Err(Error::Driver(error)) if error.is_fatal());
     }
 }
 

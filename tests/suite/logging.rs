@@ -64,7 +64,7 @@ fn a_full_disk_is_reported_and_allocation_goes_on() {
     log.flush().unwrap();
     for _ in 0..2 {
         (0..100_000).for_each(|_| give(&log, take(&log, 8, &Stream::NONE).unwrap(), &Stream::NONE));
-        assert!(matches!(log.flush(), Err(Error::Log { cause, .. }) if cause.kind() == io::ErrorKind::StorageFull));
+        assert_matches!(log.flush(), Err(Error::Log { cause, .. }) if cause.kind() == io::ErrorKind::StorageFull);
     }
 }
 

@@ -36,7 +36,7 @@ on_both_back_ends! {
         rig.cycle(&pool, MIB, &main);
 
         let (_, refusal) = main.capture(|| Ok::<_, Error>(workers.fork_from(&main))).unwrap();
-        assert!(matches!(refusal, Err(Error::Driver(DriverError::Capturing(_)))));
+        assert_matches!(refusal, Err(Error::Driver(DriverError::Capturing(_))));
         assert!(StreamPool::new(&rig.device, 0).is_err() && StreamPool::new(&rig.device, usize::MAX).is_err());
     }
 }
@@ -125,7 +125,7 @@ fn pages_that_cannot_be_opened_are_given_back() {
     let [device, _peer] = Device::simulated_group(Config::default());
     let pool = memres::stack("pool(peer(device))", &device).unwrap();
     device.simulator().unwrap().inject(Fault::new(Call::Other, code::UNKNOWN));
-    assert!(matches!(take(&pool, 4 * MIB, NONE), Err(Error::Driver(_))));
+    assert_matches!(take(&pool, 4 * MIB, NONE), Err(Error::Driver(_)));
     assert_eq!((device.simulator().unwrap().calls(Call::Map), pool.reserved_bytes()), (1, 0));
 }
 

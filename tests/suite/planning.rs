@@ -103,7 +103,7 @@ fn a_strided_copy_between_devices_needs_scratch() {
     }
     let buffers = rigs.each_ref().map(|rig| DeviceBuffer::<u8>::zeroed(64, &rig.streams::<1>()[0]).unwrap());
     let [from, to] = buffers.each_ref().map(|buffer| buffer.view(rows(4, 8, 16)).unwrap());
-    assert!(matches!(CopyOptions::default().no_scratch().plan(&from, &to), Err(Error::Forbidden(_))));
+    assert_matches!(CopyOptions::default().no_scratch().plan(&from, &to), Err(Error::Forbidden(_)));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn buffers_of_unrelated_machines_are_refused() {
     let holding = |rig: &Rig, kind| rig.holding(kind, &[0u8; 8], &rig.streams::<1>()[0]);
     for kind in ["device", "pinned buffer", "managed buffer"] {
         let refusal = memres::plan(&*holding(&rigs[0], kind), &*holding(&rigs[1], "device"));
-        assert!(matches!(refusal, Err(Error::Driver(DriverError::ForeignStream))), "{kind}");
+        assert_matches!(refusal, Err(Error::Driver(DriverError::ForeignStream)), "{kind}");
     }
 }
 

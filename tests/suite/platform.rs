@@ -9,7 +9,7 @@ use crate::support::*;
 #[test]
 fn asking_for_a_gpu_that_is_not_there_is_an_error() {
     let error = Device::cuda(4096).unwrap_err();
-    assert!(matches!(error, DriverError::NoDriver(_) | DriverError::NoDevice { .. } | DriverError::Call { .. }));
+    assert_matches!(error, DriverError::NoDriver(_) | DriverError::NoDevice { .. } | DriverError::Call { .. });
 }
 
 /// A second context on device 0, made current. cudarc's own call for this exists only with some CUDA versions.
@@ -108,7 +108,7 @@ fn only_out_of_memory_is_retried() {
     let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
     rig.simulator().inject(Fault::new(Call::Map, code::UNKNOWN));
     let error = take(&pool, MIB, &stream).unwrap_err();
-    assert!(matches!(error, Error::Driver(DriverError::Call { code: code::UNKNOWN, .. })), "{error}");
+    assert_matches!(error, Error::Driver(DriverError::Call { code: code::UNKNOWN, .. }));
     assert_eq!((rig.simulator().calls(Call::Map), pool.reserved_bytes()), (1, 0));
 }
 

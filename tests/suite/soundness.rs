@@ -107,7 +107,7 @@ fn a_copy_whose_stream_another_thread_begins_to_capture_is_done_with_borrowed_me
             graph.map(drop)
         });
         let outcome = download(&device, &mut host, &stream);
-        assert!(matches!(outcome, Err(Error::Driver(DriverError::Capturing(_)))), "{outcome:?}");
+        assert_matches!(outcome, Err(Error::Driver(DriverError::Capturing(_))));
         assert!(!is_in_use(&rig, &host));
         capturer.join().unwrap().unwrap();
     }
@@ -141,7 +141,7 @@ fn a_copy_that_fell_into_another_threads_capture_does_not_claim_to_be_done() {
         captured.capture(hold_open).map(|_| confirm.send(()))
     });
     let outcome = DOWNLOADS[0](&device, &mut host, &stream);
-    assert!(matches!(outcome, Err(Error::Driver(DriverError::Capturing(_)))), "{outcome:?} with {host:?}");
+    assert_matches!(outcome, Err(Error::Driver(DriverError::Capturing(_))), "{outcome:?} with {host:?}");
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn a_capture_that_waits_for_another_threads_call_holds_no_fence_up() {
         assert_eq!(stream.fence().query(), Ok(false));
         assert!(!stalled.has_timed_out());
         drop(stalled);
-        assert!(matches!(waiter.join().unwrap(), Ok(()) | Err(DriverError::Capturing(_))));
+        assert_matches!(waiter.join().unwrap(), Ok(()) | Err(DriverError::Capturing(_)));
         capturer.join().unwrap().unwrap();
     });
 }
@@ -352,7 +352,7 @@ fn a_current_resource_of_another_back_end_is_refused() {
         [(Current::device(&own), "device"), (Current::pinned(&own), "pinned"), (Current::staging(&own), "pinned")]
     {
         let outcome = current.set(memres::stack(description, &other).unwrap());
-        assert!(matches!(outcome, Err(Error::Driver(DriverError::ForeignStream))), "{outcome:?}");
+        assert_matches!(outcome, Err(Error::Driver(DriverError::ForeignStream)));
     }
 }
 
@@ -370,7 +370,7 @@ fn a_probe_outlasts_its_work_on_another_devices_stream() {
 #[test]
 fn zero_sized_elements_reach_ndarray_only_in_shapes_that_it_allows() {
     let too_many = [(); usize::MAX];
-    assert!(matches!(ndarray::ArrayViewD::try_from(too_many.as_view()), Err(Error::TooLarge)));
+    assert_matches!(ndarray::ArrayViewD::try_from(too_many.as_view()), Err(Error::TooLarge));
     let (mut one, repeated) = ([(); 1], memres::Shape::strided(&[5], &[0], 0).unwrap());
     assert_eq!(ndarray::ArrayViewMutD::try_from(ViewMut::new(&mut one, repeated).unwrap()).unwrap().len(), 5);
     assert_eq!(ndarray::ArrayViewD::try_from(View::new(&one, repeated).unwrap()).unwrap().len(), 5);

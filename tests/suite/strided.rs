@@ -178,9 +178,9 @@ on_both_back_ends! {
                 memres::gather(&all_rows, &indices, &mut some_rows, &stream).unwrap();
                 all_rows.fill(0, &stream).unwrap();
                 memres::scatter(&some_rows, &mut all_rows, &indices, &stream).unwrap();
-                assert!(matches!(memres::scatter(&some_rows, &mut all_rows, &[1, 3, 6, 3, 7], &stream), Err(Error::OutOfBounds(_))));
-                assert!(matches!(memres::gather(&all_rows, &[1, 3, 6, 10, 7], &mut some_rows, &stream), Err(Error::OutOfBounds(_))));
-                assert!(matches!(memres::gather(&all_rows, &[1], &mut some_rows, &stream), Err(Error::Mismatch { .. })));
+                assert_matches!(memres::scatter(&some_rows, &mut all_rows, &[1, 3, 6, 3, 7], &stream), Err(Error::OutOfBounds(_)));
+                assert_matches!(memres::gather(&all_rows, &[1, 3, 6, 10, 7], &mut some_rows, &stream), Err(Error::OutOfBounds(_)));
+                assert_matches!(memres::gather(&all_rows, &[1], &mut some_rows, &stream), Err(Error::Mismatch { .. }));
                 assert!(some.as_view().to_vec(&stream).unwrap() == picked, "rows of {row} from {big} to {small}");
                 assert!(all.as_view().to_vec(&stream).unwrap() == spread, "rows of {row} from {small} to {big}");
             }
@@ -274,8 +274,8 @@ fn shapes_are_checked_when_the_view_is_made() {
     ] {
         assert_eq!(refusal(huge), Error::TooLarge.to_string());
     }
-    assert!(matches!(ViewMut::new(&mut data, Shape::strided(&[3, 3], &[2, 1], 0).unwrap()), Err(Error::Overlap(_))));
-    assert!(matches!(ViewMut::new(&mut data, Shape::strided(&[2], &[0], 0).unwrap()), Err(Error::Overlap(_))));
+    assert_matches!(ViewMut::new(&mut data, Shape::strided(&[3, 3], &[2, 1], 0).unwrap()), Err(Error::Overlap(_)));
+    assert_matches!(ViewMut::new(&mut data, Shape::strided(&[2], &[0], 0).unwrap()), Err(Error::Overlap(_)));
 
     let view = View::new(&data, Shape::column_major(&[3, 4]).unwrap()).unwrap();
     assert_eq!(view.shape().strides(), [1, 3]);
@@ -290,7 +290,7 @@ fn shapes_are_checked_when_the_view_is_made() {
         [view.permute(&[0, 0]), view.reverse(2), view.broadcast(&[2, 4]), view.broadcast(&[4]), view.reshape([12])];
     assert!(mistakes.iter().chain(&more).all(Result::is_err));
     assert_eq!(view.slice(s![..1, ..]).unwrap().broadcast(&[2, 5, 4]).unwrap().shape().strides(), [0, 0, 3]);
-    assert!(matches!(memres::plan(&view, &view.transpose()), Err(Error::Mismatch { .. })));
+    assert_matches!(memres::plan(&view, &view.transpose()), Err(Error::Mismatch { .. }));
 }
 
 #[test]

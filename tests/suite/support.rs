@@ -1,3 +1,4 @@
+pub use std::assert_matches;
 use std::time::Duration;
 
 use memres::conformance::{Probe, Stall, Stamped};

@@ -313,7 +313,7 @@ fn after_a_fatal_error_transfers_end_with_it() {
         threaded.wait().map(drop).map_err(Error::from),
         buffers[0].get(0, &stream).map(drop),
     ] {
-        assert!(matches!(&outcome, Err(Error::Driver(error)) if error.is_fatal()), "{outcome:?}");
+        assert_matches!(&outcome, Err(Error::Driver(error)) if error.is_fatal());
     }
 }
 

@@ -71,7 +71,7 @@ fn a_buffer_cannot_be_taken_apart_while_a_graph_has_it() {
     let (_rig, [stream], mut buffer) = idle_buffer();
     let (graph, ()) = stream.capture(|| buffer.fill(1, &stream)).unwrap();
     let refused = buffer.into_raw_parts(&stream).map(drop).unwrap_err();
-    assert!(matches!(refused.error, Error::Driver(DriverError::Capturing(_))));
+    assert_matches!(refused.error, Error::Driver(DriverError::Capturing(_)));
     drop(graph);
     let (block, resource) = refused.value.into_raw_parts(&stream).map(|parts| (parts.0, parts.2)).unwrap();
     give(&resource, block, &stream);

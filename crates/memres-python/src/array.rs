@@ -14,7 +14,7 @@ use crate::device_buffer::DeviceBuffer;
 
 const MASKED: &str = "an array with a mask cannot be copied";
 
-pub(crate) type List<T> = SmallVec<[T; 8]>;
+pub(crate) type List<T> = SmallVec<T, 8>;
 
 pub(crate) enum Place {
     Host,

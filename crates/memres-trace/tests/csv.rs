@@ -1,5 +1,6 @@
 //! CSV logs as loggers write them and as people bring them.
 
+use std::assert_matches;
 use std::io::{self, Read, Write};
 
 use memres_trace::{Damage, ReadError, ReadOptions, StreamKind, Trace};
@@ -129,14 +130,14 @@ fn damage_is_refused_with_its_line_and_cause() {
 #[test]
 fn input_past_a_limit_is_refused_without_being_read_to_its_end() {
     let endless_line = Trace::read(LOG.as_bytes().chain(io::repeat(b'7')));
-    assert!(matches!(endless_line, Err(ReadError::Line { line: 7, damage: Damage::Limit(65536, _) })));
-    assert!(matches!(Trace::read(LOG.as_bytes().chain(io::repeat(b'\n'))), Err(ReadError::Line { .. })));
+    assert_matches!(endless_line, Err(ReadError::Line { line: 7, damage: Damage::Limit(65536, _) }));
+    assert_matches!(Trace::read(LOG.as_bytes().chain(io::repeat(b'\n'))), Err(ReadError::Line { .. }));
 
     let bomb = gzip(format!("{LOG}{}", ",,,,,\n".repeat(100_000)).as_bytes());
     let small = ReadOptions { max_csv_bytes: 100_000, ..ReadOptions::default() };
-    assert!(matches!(small.read(&bomb[..]), Err(ReadError::TooLarge(_))));
+    assert_matches!(small.read(&bomb[..]), Err(ReadError::TooLarge(_)));
     let few = ReadOptions { max_events: 3, ..ReadOptions::default() };
-    assert!(matches!(few.read(&bomb[..]), Err(ReadError::Line { line: 5, damage: Damage::Limit(3, _) })));
+    assert_matches!(few.read(&bomb[..]), Err(ReadError::Line { line: 5, damage: Damage::Limit(3, _) }));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Replay on resources of memres and of its users.
 
 use std::alloc::Layout;
+use std::assert_matches;
 use std::sync::{Arc, Mutex};
 
 use memres::sim::Config;
@@ -101,8 +102,8 @@ fn the_busy_pass_accepts_a_pool_and_catches_early_reuse() {
     let workload = logged((1..200).map(|n| format!("00:00:00.0,allocate,0x10,{n},7\n00:00:00.0,free,0x10,{n},8\n")));
     let (replay, pool) = (Replay::new(&workload, &device).unwrap(), Pool::new(DeviceResource::new(&device)).unwrap());
     assert_eq!(replay.busy(&pool).unwrap().peak_reserved_bytes, 2 << 20);
-    assert!(matches!(replay.busy(&Careless(pool, Mutex::default())), Err(ReplayError::Corrupted(_))));
-    assert!(matches!(replay.busy(&memres::HostResource::new()), Err(ReplayError::Unreachable(_))));
+    assert_matches!(replay.busy(&Careless(pool, Mutex::default())), Err(ReplayError::Corrupted(_)));
+    assert_matches!(replay.busy(&memres::HostResource::new()), Err(ReplayError::Unreachable(_)));
 }
 
 #[test]
@@ -118,7 +119,7 @@ fn ballast_leaves_only_so_much_free_until_it_is_dropped() {
     let device = small_device(1 << 30);
     let ballast = Ballast::leaving_free(&device, 100 << 20).unwrap();
     assert_eq!(device.free_memory().unwrap(), 100 << 20);
-    assert!(matches!(Ballast::leaving_free(&device, 101 << 20), Err(ReplayError::NotFree { .. })));
+    assert_matches!(Ballast::leaving_free(&device, 101 << 20), Err(ReplayError::NotFree { .. }));
     drop(ballast);
     assert_eq!(device.free_memory().unwrap(), 1 << 30);
 }

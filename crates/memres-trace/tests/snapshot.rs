@@ -68,7 +68,7 @@ fn a_history_that_starts_late_is_completed_from_the_final_state() {
 
     let of_device = |device| ReadOptions { device: Some(device), ..ReadOptions::default() }.read(&bytes[..]);
     assert_eq!(of_device(0).unwrap().workload().peak_live_bytes(), 5);
-    assert!(matches!(of_device(2), Err(ReadError::NoDevice { .. })));
+    assert_matches!(of_device(2), Err(ReadError::NoDevice { .. }));
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn pickles_that_are_not_snapshots_are_refused() {
     assert_eq!(damage(b"\x80\x04h\x07."), Damage::Malformed);
     let negative = json!({"segments": [], "device_traces": [[entry("alloc", 0x10, -5)]]});
     assert_eq!(damage(&pickled(&negative)), Damage::Missing("size"));
-    assert!(matches!(Trace::read(&pickled(&json!([1, 2]))[..]), Err(ReadError::NotASnapshot)));
+    assert_matches!(Trace::read(&pickled(&json!([1, 2]))[..]), Err(ReadError::NotASnapshot));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn pickles_past_a_limit_are_refused() {
         assert_eq!(damage(&nested), Damage::Limit(32, "levels of nesting"));
     }
     let small = ReadOptions { max_snapshot_bytes: 1000, ..ReadOptions::default() };
-    assert!(matches!(small.read(RECORDED), Err(ReadError::TooLarge(_))));
+    assert_matches!(small.read(RECORDED), Err(ReadError::TooLarge(_)));
 }
 
 #[test]

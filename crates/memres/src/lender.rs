@@ -51,7 +51,7 @@ pub struct Lender {
 
 #[derive(Default)]
 struct Note {
-    also_on: SmallVec<[Stream; 1]>,
+    also_on: SmallVec<Stream, 1>,
     /// Whether it is to be parked, and if so, for what.
     parks: Option<Until>,
 }

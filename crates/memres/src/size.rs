@@ -72,6 +72,8 @@ impl fmt::Display for Size {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[test]
@@ -84,10 +86,10 @@ mod tests {
     #[test]
     fn doubtful_sizes_are_refused() {
         for text in ["", "GiB", ".", "1.5", "1.2.3MB", "-1", "8G", "1,024", "1e9"] {
-            assert!(matches!(text.parse::<Size>(), Err(SizeError::Malformed(_))), "{text}");
+            assert_matches!(text.parse::<Size>(), Err(SizeError::Malformed(_)), "{text}");
         }
         for text in ["9999999999TiB", "18446744073709551615", &"9".repeat(50)] {
-            assert!(matches!(text.parse::<Size>(), Err(SizeError::TooLarge(_))), "{text}");
+            assert_matches!(text.parse::<Size>(), Err(SizeError::TooLarge(_)), "{text}");
         }
     }
 }

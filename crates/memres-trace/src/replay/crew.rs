@@ -1,5 +1,6 @@
 //! Playing a workload's threads side by side.
 
+use std::mem::DropGuard;
 use std::sync::RwLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
@@ -77,12 +78,14 @@ impl Crew {
             let (mail, gate, visit) = (&mail[..], &gate, &visit);
             let mut threads = Vec::new();
             for (worker, part) in workers.iter_mut().zip(&self.0) {
-                let alarm = Alarm(mail);
+                // Tells every thread to stop waiting, when one fails, panics or cannot be started.
+                let alarm =
+                    DropGuard::new(mail, |mail| mail.iter().for_each(|thread| drop(thread.send(Message::Stop))));
                 threads.push(thread::Builder::new().spawn_scoped(scope, move || {
                     drop(gate.read());
                     let start = Instant::now();
                     (0..rounds).try_for_each(|_| worker.play(&part.calls, replay, resource, mail, visit))?;
-                    std::mem::forget(alarm);
+                    DropGuard::dismiss(alarm);
                     Ok((start, Instant::now()))
                 }));
             }
@@ -96,15 +99,6 @@ impl Crew {
         replay.abandon(resource, workers.into_iter().flat_map(Worker::into_blocks));
         let span = spans?.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         Ok(span.map_or(Duration::ZERO, |(start, end)| end - start))
-    }
-}
-
-/// Tells every thread to stop waiting, when one fails, panics or cannot be started.
-struct Alarm<'a>(&'a [Sender<Message>]);
-
-impl Drop for Alarm<'_> {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|thread| drop(thread.send(Message::Stop)));
     }
 }
 

@@ -254,7 +254,7 @@ fn histogram(blocks: impl Iterator<Item = (u64, usize)>) -> Vec<Bucket> {
     let bounds = std::iter::once(0).chain((0..u64::BITS).map(|power| 1 << power));
     let mut buckets: Vec<Bucket> = bounds.map(|from| Bucket { from, blocks: 0, bytes: 0 }).collect();
     for (measure, size) in blocks {
-        let bucket = &mut buckets[(u64::BITS - measure.leading_zeros()) as usize];
+        let bucket = &mut buckets[measure.bit_width() as usize];
         bucket.blocks += 1;
         bucket.bytes = bucket.bytes.saturating_add(size);
     }

@@ -1,5 +1,6 @@
 use std::cell::Cell;
 use std::fmt;
+use std::mem::DropGuard;
 
 use super::{Adaptor, Event, Hook};
 use crate::{AnyResource, Error, MemoryResource, Result};
@@ -65,22 +66,13 @@ pub struct Shortage<'a> {
 /// The state of an [`OomHandler`].
 pub struct Retry(Box<dyn Fn(Shortage<'_>) -> bool + Send + Sync>);
 
-/// Marks this thread as being in a handler, until it returns or panics.
-struct InHandler;
-
-impl Drop for InHandler {
-    fn drop(&mut self) {
-        RELIEF.set(None);
-    }
-}
-
 impl Retry {
     /// Gives none if the handler gives up, and else whether it was seen to make room.
     fn call(&self, shortage: Shortage<'_>) -> Option<bool> {
         let upstream = shortage.upstream;
         let (live, available) = (upstream.usage().live, upstream.available());
         RELIEF.set(Some(0));
-        let _in_handler = InHandler;
+        let _in_handler = DropGuard::new((), |()| RELIEF.set(None));
         // Other threads can hide the change in upstream's figures, but not in this thread's own.
         let made_room = || RELIEF.get() > Some(0) || upstream.usage().live < live || upstream.available() > available;
         (self.0)(shortage).then(made_room)

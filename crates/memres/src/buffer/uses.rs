@@ -214,13 +214,13 @@ impl Uses {
     pub(crate) fn expect_sharing(&self) {
         let mut state = self.lock();
         state.is_shared = true;
-        let fences: SmallVec<[Fence; 2]> = state.entries.iter().filter_map(Entry::fence).collect();
+        let fences: SmallVec<Fence, 2> = state.entries.iter().filter_map(Entry::fence).collect();
         drop(state);
         fences.iter().for_each(Fence::record);
     }
 
     /// The entries that a use has to wait for, except those of timeline `own`.
-    fn conflicts(state: &State, range: &Range<usize>, mode: Mode, own: Option<&Timeline>) -> SmallVec<[Entry; 2]> {
+    fn conflicts(state: &State, range: &Range<usize>, mode: Mode, own: Option<&Timeline>) -> SmallVec<Entry, 2> {
         let others = state.entries.iter().filter(|entry| own.is_none() || entry.timeline() != own);
         others.filter(|entry| entry.conflicts(range, mode)).cloned().collect()
     }
@@ -236,7 +236,7 @@ impl Uses {
         let timeline = stream.timeline();
         let mut state = self.lock();
         let conflicts = Self::conflicts(&state, &range, mode, Some(&timeline));
-        let mut awaited = SmallVec::<[u64; 4]>::new();
+        let mut awaited = SmallVec::<u64, 4>::new();
         if !conflicts.is_empty() {
             drop(state);
             for entry in conflicts {
@@ -326,7 +326,7 @@ impl Uses {
 }
 
 /// The work that a job has to come after.
-pub(crate) struct Conflicts(SmallVec<[Entry; 2]>);
+pub(crate) struct Conflicts(SmallVec<Entry, 2>);
 
 impl Conflicts {
     pub(crate) fn wait(self) -> Result<()> {

@@ -23,8 +23,8 @@ pub(super) struct Allowed {
 pub(super) struct Claim {
     pub(super) window: Range<usize>,
     /// The parts with memory, each with the fence after its last use. Fresh pages may stick out of the window.
-    pub(super) parts: SmallVec<[(Range<usize>, Option<Fence>); 4]>,
-    pub(super) vacant: SmallVec<[Range<usize>; 2]>,
+    pub(super) parts: SmallVec<(Range<usize>, Option<Fence>), 4>,
+    pub(super) vacant: SmallVec<Range<usize>, 2>,
     pub(super) zone: Zone,
 }
 
@@ -63,7 +63,7 @@ impl Ledger {
             pieces.extend(self.space.vacancies(zone).map(|range| Piece { range, source: Source::Vacant }));
         }
         // No clean range is enough alone, so only those next to another piece matter.
-        let seeds: SmallVec<[_; 8]> =
+        let seeds: SmallVec<_, 8> =
             pieces.iter().map(|piece| piece.range.clone()).chain(request.extends.clone()).collect();
         for range in seeds {
             let clean = Zone::BOTH.into_iter().flat_map(|home| self.clean[home].free_neighbours(&range));

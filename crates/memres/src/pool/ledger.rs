@@ -19,13 +19,13 @@ const OWNER_HINTS: usize = 1 << 16;
 /// Every miss looks at every seal, so beyond this many, each new one takes in its timeline's last.
 const MAX_SEPARATE_SEALS: usize = 64;
 
-pub(super) type Fences = SmallVec<[Fence; 8]>;
+pub(super) type Fences = SmallVec<Fence, 8>;
 
 /// Free memory that work before `fence` may still be using.
 pub(super) struct Seal {
     pub(super) fence: Fence,
     /// These become clean.
-    pub(super) ranges: SmallVec<[Range<usize>; 4]>,
+    pub(super) ranges: SmallVec<Range<usize>, 4>,
     /// These go back to their owners, whose own earlier work on them may be pending too.
     pub(super) blocks: Vec<Freed>,
 }
@@ -186,7 +186,7 @@ impl Ledger {
         &mut self,
         lanes: &Lanes,
         index: usize,
-        take: impl FnOnce(&mut Lane, &mut SmallVec<[Range<usize>; 4]>),
+        take: impl FnOnce(&mut Lane, &mut SmallVec<Range<usize>, 4>),
     ) -> bool {
         let tenant = &self.tenants[index];
         if tenant.is_graph {
@@ -255,7 +255,7 @@ impl Ledger {
 
     /// Frees the memory of the seals that are known to be complete. Returns whether there were any.
     pub(super) fn sweep(&mut self, lanes: &Lanes) -> bool {
-        let complete: SmallVec<[Seal; 2]> = self.seals.extract_if(.., |seal| seal.fence.is_known_complete()).collect();
+        let complete: SmallVec<Seal, 2> = self.seals.extract_if(.., |seal| seal.fence.is_known_complete()).collect();
         let any = !complete.is_empty();
         self.unpolled_seals = self.unpolled_seals.saturating_sub(complete.len());
         for seal in complete {

@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::ops::{Range, RangeInclusive};
 
 use rangemap::RangeSet;
-use smallvec::smallvec;
+use smallvec::SmallVec;
 
 use super::claim::{Allowed, Claim};
 use super::engine::{Engine, rounded};
@@ -228,7 +228,7 @@ impl Engine {
         let range = slab.address()..slab.address() + len;
         ledger.space.add(Region { range: range.clone(), zone, backing: Backing::Slab(slab) });
         let window = range.start..range.start + request.want.min(len);
-        let claim = Claim { window, parts: smallvec![(range, None)], vacant: smallvec![], zone };
+        let claim = Claim { window, parts: [(range, None)].into(), vacant: SmallVec::new(), zone };
         ledger.redeem(&self.lanes, request, claim).ok_or_else(|| self.refusal())
     }
 

@@ -1,4 +1,6 @@
-//! Rows in RMM's layout. A formatter from `std` would take several times as long as the pool's call.
+//! Rows in RMM's layout. `write!` would take several times as long as the pool's call.
+
+use std::fmt::NumBuffer;
 
 use foldhash::HashMap;
 
@@ -67,8 +69,7 @@ pub(super) struct Row {
 
 impl Row {
     fn write(&self, text: &mut Vec<u8>) {
-        let mut decimal = itoa::Buffer::new();
-        text.extend_from_slice(decimal.format(self.thread).as_bytes());
+        text.extend_from_slice(self.thread.format_into(&mut NumBuffer::new()).as_bytes());
         let (seconds, micros) = ((self.micros / 1_000_000 % 86_400) as u32, (self.micros % 1_000_000) as u32);
         let mut time = *b",00:00:00.000000";
         let pairs =
@@ -85,7 +86,7 @@ impl Row {
         });
         write_hex(text, self.address);
         text.push(b',');
-        text.extend_from_slice(decimal.format(self.size).as_bytes());
+        text.extend_from_slice(self.size.format_into(&mut NumBuffer::new()).as_bytes());
         text.push(b',');
         if self.stream == 0 { text.push(b'0') } else { write_hex(text, self.stream) }
     }
