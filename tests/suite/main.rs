@@ -31,6 +31,7 @@ mod simulator;
 mod soak;
 mod soundness;
 mod stacks;
+mod std_allocator;
 mod stress;
 mod strided;
 mod timelines;

@@ -1,5 +1,7 @@
 //! PyTorch's memory snapshots.
 
+use std::assert_matches;
+
 use memres_trace::{Damage, ReadError, ReadOptions, Report, Trace};
 use serde_json::{Value, json};
 

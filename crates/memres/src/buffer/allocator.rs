@@ -1,6 +1,8 @@
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -16,24 +18,47 @@ pub(super) fn take_refusal() -> Option<Error> {
     LAST_REFUSAL.try_with(Cell::take).ok().flatten()
 }
 
-/// An [`allocator_api2`] allocator over a resource whose memory the CPU can touch.
+/// An allocator for [`std`](std::alloc::Allocator) and [`allocator_api2`], over a resource whose memory the CPU can touch.
 ///
-/// It frees at once, so no GPU work may be using a collection when that is dropped or grows.
+/// It frees at once, so no GPU work may be using a collection when that is dropped or grows. `std` forbids an allocator
+/// to unwind, so to its collections a resource that panics is one that refuses.
 ///
 /// ```
-/// use memres::allocator_api2::{boxed::Box, vec::Vec};
 /// use memres::{Device, HostAllocator};
 ///
 /// let pinned = HostAllocator::new(memres::stack("pool(pinned)", &Device::simulated())?)?;
 /// let mut numbers = Vec::new_in(pinned.clone());
 /// numbers.extend([1, 2, 3]);
 /// let mut sums = hashbrown::HashMap::new_in(pinned.clone());
-/// sums.insert("all", Box::new_in(numbers.iter().sum::<i32>(), pinned));
+/// sums.insert("all", Box::new_in(numbers.iter().sum::<i32>(), pinned.clone()));
 /// assert_eq!(*sums["all"], 6);
+///
+/// // allocator-api2's own collections have more methods that take an allocator.
+/// let mut queue = memres::allocator_api2::vec::Vec::new_in(pinned.clone());
+/// queue.extend(memres::allocator_api2::boxed::Box::try_new_in([4, 5], pinned).unwrap().iter().copied());
+/// assert!(queue.drain(..).eq([4, 5]));
 /// # Ok::<(), memres::Error>(())
 /// ```
 // Shared, because a clone must free the same blocks, which a resource's own `Clone` does not promise.
-pub struct HostAllocator<R = AnyResource>(Arc<R>);
+pub struct HostAllocator<R = AnyResource>(Arc<Contained<R>>);
+
+/// A resource whose drop does not unwind.
+struct Contained<R>(ManuallyDrop<R>);
+
+impl<R> Drop for Contained<R> {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        without_unwinding(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+    }
+}
+
+/// Gives none if `call` panics, which the panic hook has then reported.
+#[inline]
+fn without_unwinding<T>(call: impl FnOnce() -> T) -> Option<T> {
+    // Dropping a payload can panic in turn.
+    let discard = |payload| catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+    catch_unwind(AssertUnwindSafe(call)).map_err(discard).ok()
+}
 
 impl<R: MemoryResource> HostAllocator<R> {
     /// Allocates from `resource`.
@@ -41,12 +66,13 @@ impl<R: MemoryResource> HostAllocator<R> {
     /// # Errors
     /// If that gives device memory.
     pub fn new(resource: R) -> Result<Self> {
-        require_host_access("a HostAllocator", &resource).map(|()| Self(Arc::new(resource)))
+        require_host_access("a HostAllocator", &resource)
+            .map(|()| Self(Arc::new(Contained(ManuallyDrop::new(resource)))))
     }
 
     /// The resource that it allocates from.
     pub fn resource(&self) -> &R {
-        &self.0
+        &self.0.0
     }
 }
 
@@ -54,7 +80,7 @@ impl<R: MemoryResource> HostAllocator<R> {
 unsafe impl<R: MemoryResource> Allocator for HostAllocator<R> {
     #[inline]
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        let block = self.0.allocate(layout, &Stream::NONE).map_err(|error| {
+        let block = self.resource().allocate(layout, &Stream::NONE).map_err(|error| {
             let _ = LAST_REFUSAL.try_with(|last| last.set(Some(error)));
             AllocError
         })?;
@@ -63,8 +89,23 @@ unsafe impl<R: MemoryResource> Allocator for HostAllocator<R> {
 
     #[inline]
     unsafe fn deallocate(&self, pointer: NonNull<u8>, layout: Layout) {
+        let block = Block::new(pointer.as_ptr() as usize, layout, self.resource().kind());
         // SAFETY: the caller gives back a block of ours with its layout, and is done with it.
-        unsafe { self.0.deallocate(Block::new(pointer.as_ptr() as usize, layout, self.0.kind()), &Stream::NONE) }
+        unsafe { self.resource().deallocate(block, &Stream::NONE) }
+    }
+}
+
+// SAFETY: the same, and neither these calls nor the drop unwind.
+unsafe impl<R: MemoryResource> std::alloc::Allocator for HostAllocator<R> {
+    #[inline]
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, std::alloc::AllocError> {
+        without_unwinding(|| Allocator::allocate(self, layout).ok()).flatten().ok_or(std::alloc::AllocError)
+    }
+
+    #[inline]
+    unsafe fn deallocate(&self, pointer: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise is the same.
+        without_unwinding(|| unsafe { Allocator::deallocate(self, pointer, layout) });
     }
 }
 
@@ -76,6 +117,6 @@ impl<R> Clone for HostAllocator<R> {
 
 impl<R: MemoryResource> fmt::Debug for HostAllocator<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("HostAllocator").field(&(&*self.0 as &dyn MemoryResource)).finish()
+        f.debug_tuple("HostAllocator").field(&(self.resource() as &dyn MemoryResource)).finish()
     }
 }
