@@ -24,7 +24,7 @@ ALLOCATORS: dict[str, tuple[list[str], dict[str, str]]] = {
 
 def python(*arguments: str | Path, **environment: str) -> str:
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"{done.stdout}{' '.join(command)} failed")
     return done.stdout

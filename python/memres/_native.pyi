@@ -41,6 +41,7 @@ def pinned_empty(
     *,
     stack: Stack | None = None,
 ) -> NDArray[Any]: ...
+
 @final
 class DeviceBuffer:
     def __new__(cls, data: object, stack: Stack | None = None) -> Self: ...
@@ -126,6 +127,7 @@ class Simulation:
 # The rest is for the package's own use.
 
 def command(arguments: Sequence[str]) -> int: ...
+
 @final
 class CupyAllocator:
     def __new__(

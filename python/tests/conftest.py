@@ -35,7 +35,7 @@ def python(tmp_path):
         clean = {name: value for name, value in os.environ.items() if name not in ("MEMRES_STACK", "RANK")}
         command = [sys.executable, *arguments]
         done = subprocess.run(
-            command, cwd=tmp_path, env=clean | environment, capture_output=True, text=True, timeout=300
+            command, cwd=tmp_path, env=clean | environment, capture_output=True, text=True, timeout=300, check=False
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done
