@@ -250,10 +250,12 @@ fn each_device_has_its_own_default_and_another_threads_replacement_is_seen_at_on
     let rigs = [(); 2].map(|()| Rig::simulated(Config::default()));
     let currents = rigs.each_ref().map(|rig| Current::device(&rig.device));
     let names = || currents.map(|current| format!("{:?}", current.get().unwrap()));
-    let _kept = currents.map(|current| current.get().unwrap());
+    let [_, first] = currents.map(|current| current.get().unwrap());
     std::thread::scope(|scope| drop(scope.spawn(|| currents[1].set(rigs[1].stack("managed")).unwrap())));
     assert_eq!(format!("{:?}", currents[1].get().unwrap()), "managed");
     assert_eq!(names(), ["pool(device)", "managed"]);
+    currents[1].set(first).unwrap();
+    assert_eq!(names(), ["pool(device)"; 2]);
 }
 
 #[test]

@@ -118,6 +118,8 @@ impl<'a> Current<'a> {
     }
 
     /// Replaces the resource for the whole process. Returns the old one, unless that had not been made yet.
+    ///
+    /// `resource`, and the device that it was made with, stay alive until it is replaced in turn.
     pub fn set(self, resource: AnyResource) -> Result<Option<AnyResource>> {
         let (resource, state) = (self.check(resource)?, DeviceState::of(self.device));
         let mut slot = state.current[self.role as usize].write();
