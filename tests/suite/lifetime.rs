@@ -159,18 +159,7 @@ fn a_forked_child_copies_without_its_parents_threads() {
         |_, _| {
             let (data, mut target) = (pattern(4 * MIB, 1), vec![0; 4 * MIB]);
             memres::fill(&mut target, 1, &Stream::NONE).unwrap();
-            // SAFETY: the child has this thread alone, and exits without returning.
-            let child = unsafe { libc::fork() };
-            if child == 0 {
-                // SAFETY: it only sets a timer.
-                unsafe { libc::alarm(10) };
-                let is_right = memres::copy(&data, &mut target, &Stream::NONE).is_ok() && target == data;
-                // SAFETY: it only ends the process.
-                unsafe { libc::_exit(i32::from(!is_right)) };
-            }
-            let mut status = -1;
-            // SAFETY: `status` is valid to write.
-            assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
+            holds_in_forked_child(|| memres::copy(&data, &mut target, &Stream::NONE).is_ok() && target == data);
         },
     );
 }

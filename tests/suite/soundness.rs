@@ -376,22 +376,6 @@ fn zero_sized_elements_reach_ndarray_only_in_shapes_that_it_allows() {
     assert_eq!(ndarray::ArrayViewD::try_from(View::new(&one, repeated).unwrap()).unwrap().len(), 5);
 }
 
-/// Runs `in_child` in a forked child of a process that has only this test's threads, and expects true of it.
-#[cfg(unix)]
-fn holds_in_forked_child(in_child: impl FnOnce() -> bool) {
-    // SAFETY: the child has this thread alone, and exits without returning.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        // SAFETY: it only sets a timer.
-        unsafe { libc::alarm(10) };
-        // SAFETY: it only ends the process.
-        unsafe { libc::_exit(i32::from(!catch_unwind(AssertUnwindSafe(in_child)).unwrap_or(false))) };
-    }
-    let mut status = -1;
-    // SAFETY: `status` is valid to write.
-    assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
-}
-
 #[cfg(unix)]
 #[test]
 fn a_forked_child_is_notified_without_its_parents_thread() {

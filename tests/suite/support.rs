@@ -129,6 +129,24 @@ pub fn eventually(holds: impl Fn() -> bool) -> bool {
     })
 }
 
+/// Runs `in_child` in a forked child of a process that has only this test's threads, and expects true of it.
+#[cfg(unix)]
+pub fn holds_in_forked_child(in_child: impl FnOnce() -> bool) {
+    // SAFETY: the child has this thread alone, and exits without returning.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: it only sets a timer.
+        unsafe { libc::alarm(10) };
+        // SAFETY: it only ends the process.
+        unsafe {
+            libc::_exit(i32::from(!std::panic::catch_unwind(std::panic::AssertUnwindSafe(in_child)).unwrap_or(false)))
+        };
+    }
+    let mut status = -1;
+    // SAFETY: `status` is valid to write.
+    assert_eq!((unsafe { libc::waitpid(child, &raw mut status, 0) }, status), (child, 0));
+}
+
 /// A number from the environment, which scales a test.
 pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
