@@ -143,3 +143,17 @@ fn host_memory_whose_drop_trims_does_not_wait_for_its_own_thread() {
     drop((buffer, gate));
     assert_eq!(finishes(move || pool.trim().map(|_| pool.reserved_bytes())).unwrap(), 0);
 }
+
+#[test]
+fn the_pageable_memory_that_a_dropped_transfer_owns_is_waited_for() {
+    for description in ["pool(host, max=8MiB)", "limit(host, max=8MiB)", "bump(host, size=8MiB)"] {
+        let rig = Rig::simulated(Config::default());
+        let ([stream], resource) = (rig.streams(), rig.stack(description));
+        let mut target = DeviceBuffer::<u8>::zeroed(6 * MIB, &stream).unwrap();
+        let source = HostBuffer::from_slice_in(&pattern(6 * MIB, 1), resource.clone()).unwrap();
+        let _stalled = brief_stall(&stream);
+        drop(target.upload(source, &stream).unwrap());
+        drop(HostBuffer::from_slice_in(&pattern(6 * MIB, 2), resource).expect(description));
+        assert!(target.to_vec(&stream).unwrap() == pattern(6 * MIB, 1));
+    }
+}

@@ -10,6 +10,7 @@ mod capture;
 mod conformance;
 mod containers;
 mod debugging;
+mod dropped_graphs;
 mod edges;
 mod guard;
 mod labels;

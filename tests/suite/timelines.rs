@@ -194,10 +194,11 @@ fn deferred_actions_run_once_and_finishing_waits_only_for_their_owners() {
     let (_brief, long) = (brief_stall(&ours), stall(&theirs));
     defer(1, vec![ours.fence()], counting(&our_runs));
     defer(2, vec![ours.fence(), theirs.fence()], counting(&their_runs));
-    assert!(rig.device.finish_deferred(Some(1)) && runs() == [1, 0] && !long.has_timed_out());
+    rig.device.finish_deferred(Some(1));
+    assert!(rig.device.has_deferred() && runs() == [1, 0] && !long.has_timed_out());
     drop(long);
-    assert!(rig.device.finish_deferred(None) && runs() == [1, 1]);
-    assert!(!rig.device.finish_deferred(None));
+    rig.device.finish_deferred(None);
+    assert!(!rig.device.has_deferred() && runs() == [1, 1]);
 }
 
 #[test]

@@ -1,12 +1,13 @@
-use std::any::Any;
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Weak};
 use std::thread;
 
 use parking_lot::{Mutex, RecursiveRwLock};
 
 use crate::defer::Backlog;
+use crate::graph::Hold;
 use crate::synchronizations::Synchronizations;
 use crate::{Driver, DriverError, Origin, RawEvent, RawStream, Result};
 
@@ -24,6 +25,8 @@ pub(crate) struct Context {
     notifier: Mutex<Option<Sender<Call>>>,
     /// How many captures memres has going on. A wait for the whole device would break them, and holds this to read.
     pub(crate) captures: RecursiveRwLock<usize>,
+    /// What each of them has been given to keep so far, by the driver's number for it.
+    pub(crate) own_holds: Mutex<BTreeMap<u64, Vec<Weak<Hold>>>>,
 }
 
 impl Context {
@@ -36,6 +39,7 @@ impl Context {
             synchronizations: Synchronizations::default(),
             notifier: Mutex::default(),
             captures: RecursiveRwLock::default(),
+            own_holds: Mutex::default(),
         })
     }
 
@@ -52,11 +56,16 @@ impl Context {
         stream.between_changes(&*self.driver, checked)
     }
 
-    /// Has the graph of the stream's capture `id` keep `value`. Returns false if another thread has ended that capture.
-    pub(crate) fn retain_in_capture(&self, stream: &RawStream, id: u64, value: Arc<dyn Any + Send + Sync>) -> bool {
+    /// Has the graph of the stream's capture `id` keep `token`. Returns false if another thread has ended that capture.
+    pub(crate) fn retain_in_capture(&self, stream: &RawStream, id: u64, token: Arc<()>) -> bool {
         stream.between_changes(&*self.driver, || {
             let goes_on = self.driver.capture_id(stream) == Some(id);
-            goes_on.then(|| self.driver.capture_retain(stream, value)).is_some()
+            if goes_on {
+                let hold = Arc::new(Hold::new(Some(token)));
+                self.own_holds.lock().entry(id).and_modify(|holds| holds.push(Arc::downgrade(&hold)));
+                self.driver.capture_retain(stream, hold);
+            }
+            goes_on
         })
     }
 

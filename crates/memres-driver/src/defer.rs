@@ -10,6 +10,9 @@ use parking_lot::{Mutex, ReentrantMutex, RwLock};
 use crate::Fence;
 use crate::context::Context;
 
+/// The owner of the actions that end the timelines of dropped graphs, on which anyone's actions may depend.
+pub(crate) const DROPPED_GRAPH: usize = usize::MAX;
+
 /// Runs `action` once all `fences` are complete, or their device has failed for good: now if they are, else on some
 /// thread later. `owner` names it for [`Device::finish_deferred`](crate::Device::finish_deferred).
 pub fn defer(owner: usize, fences: Vec<Fence>, action: impl FnOnce() + Send + 'static) {
@@ -71,7 +74,7 @@ impl Backlog {
 
     pub(crate) fn run_ready(&self) {
         // An action that frees comes back here, and would nest as deep as the backlog is long.
-        if self.len.load(Ordering::Acquire) == 0 || self.running.is_owned_by_current_thread() {
+        if self.is_empty() || self.running.is_owned_by_current_thread() {
             return;
         }
         if let Some(_running) = self.running.try_lock() {
@@ -104,9 +107,13 @@ impl Backlog {
         Some(deferred)
     }
 
-    pub(crate) fn finish(&self, owner: Option<usize>) -> bool {
-        if self.len.load(Ordering::Acquire) == 0 {
-            return false;
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len.load(Ordering::Acquire) == 0
+    }
+
+    pub(crate) fn finish(&self, owner: Option<usize>) {
+        if self.is_empty() {
+            return;
         }
         let waiting = self.waiting.lock();
         let entries = waiting.by_timeline.values().flatten().filter(|entry| owner.is_none_or(|id| id == entry.1.owner));
@@ -118,7 +125,6 @@ impl Backlog {
         }
         let _running = self.running.lock();
         self.run_while_locked();
-        true
     }
 }
 

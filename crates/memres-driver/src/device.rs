@@ -8,6 +8,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::context::Context;
 use crate::cuda::Cuda;
+use crate::defer::DROPPED_GRAPH;
 use crate::queue::Queue;
 use crate::{Driver, DriverError, RawStream, Result, Stream};
 
@@ -203,11 +204,19 @@ impl Device {
         }
     }
 
-    /// Waits for the deferred actions of `owner`, or of everyone, except those that a graph holds back.
-    /// Returns whether there were any.
+    /// Whether any deferred action is yet to end. Ask before a call that may need one: another thread may run it at any time.
     #[doc(hidden)]
-    pub fn finish_deferred(&self, owner: Option<usize>) -> bool {
-        !self.shared.context.origin.is_inherited() && self.shared.context.backlog.finish(owner)
+    pub fn has_deferred(&self) -> bool {
+        !self.shared.context.backlog.is_empty()
+    }
+
+    /// Waits for the runs of dropped graphs, and then for the deferred actions of `owner`, or of everyone, except those
+    /// that a live graph holds back.
+    #[doc(hidden)]
+    pub fn finish_deferred(&self, owner: Option<usize>) {
+        if !self.shared.context.origin.is_inherited() {
+            [Some(DROPPED_GRAPH), owner].into_iter().for_each(|owner| self.shared.context.backlog.finish(owner));
+        }
     }
 
     #[doc(hidden)]

@@ -1,17 +1,31 @@
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
+
+use crate::defer::{DROPPED_GRAPH, defer};
 use crate::raw_stream::OwnCapture;
-use crate::{Device, DriverError, RawGraph, Result, Stream};
+use crate::{Device, DriverError, Fence, RawGraph, Result, Stream};
 
-/// Captured work that can be run again and again. Memory that it uses goes back to its resource after it is dropped.
+/// What keeps a captured timeline going. The driver drops it some time after the graph's last run, which cannot be waited
+/// for, so a [`Graph`] empties it first.
+pub(crate) type Hold = Mutex<Option<Arc<()>>>;
+
+/// Captured work that can be run again and again. Its memory is free once it is dropped and its runs are done.
 #[derive(Debug)]
 pub struct Graph {
     device: Device,
     raw: RawGraph,
+    holds: Vec<Weak<Hold>>,
+    /// After the last run on each stream.
+    runs: Mutex<Vec<Fence>>,
 }
 
 impl Graph {
     /// Queues one run on `stream`.
+    ///
+    /// # Errors
+    /// [`DriverError::Capturing`] if `stream` is being captured.
     ///
     /// # Safety
     /// The run does not overlap any conflicting access to the memory that the graph uses, and memory that was
@@ -19,7 +33,21 @@ impl Graph {
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         let raw = stream.raw_for(&self.device, "launching a graph")?;
         // SAFETY: the caller's promise.
-        unsafe { self.device.driver().graph_launch(&self.raw, raw) }
+        let launch = || unsafe { self.device.driver().graph_launch(&self.raw, raw) };
+        let launched = stream.unless_capturing("launching a graph", launch);
+        self.note_run(stream.uncaptured_timeline().late_fence());
+        launched
+    }
+
+    fn note_run(&self, run: Fence) {
+        let mut runs = self.runs.lock();
+        runs.retain(|earlier| earlier.timeline() != run.timeline());
+        if runs.len() == runs.capacity() {
+            runs.retain(|earlier| earlier.query() != Ok(true));
+            let pending = runs.len();
+            runs.reserve(pending);
+        }
+        runs.push(run);
     }
 }
 
@@ -37,10 +65,14 @@ impl Stream {
         device.context().origin.check()?;
         let (timeline, own) = (self.uncaptured_timeline(), OwnCapture::new(&device.context().captures));
         timeline.begin_capture(self)?;
-        own.has_begun(self.capture_id());
+        let id = self.capture_id();
+        own.has_begun(id);
+        device.context().own_holds.lock().extend(id.map(|id| (id, Vec::new())));
         self.note_capture();
         let outcome = panic::catch_unwind(AssertUnwindSafe(queue_work));
-        let graph = timeline.end_capture(device.context(), raw).map(|raw| Graph { device: device.clone(), raw });
+        let ended = timeline.end_capture(device.context(), raw);
+        let holds = id.and_then(|id| device.context().own_holds.lock().remove(&id)).unwrap_or_default();
+        let graph = ended.map(|raw| Graph { device: device.clone(), raw, holds, runs: Mutex::default() });
         let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         Ok((graph?, value))
     }
@@ -54,8 +86,14 @@ impl Stream {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        if !self.device.context().origin.is_inherited() {
-            self.device.driver().graph_destroy(RawGraph(self.raw.0));
+        if self.device.context().origin.is_inherited() {
+            return;
+        }
+        self.device.driver().graph_destroy(RawGraph(self.raw.0));
+        let holds = std::mem::take(&mut self.holds);
+        if !holds.is_empty() {
+            let let_go = move || holds.iter().filter_map(Weak::upgrade).for_each(|hold| *hold.lock() = None);
+            defer(DROPPED_GRAPH, std::mem::take(self.runs.get_mut()), let_go);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::thread::{self, ThreadId};
 use parking_lot::{RwLock, RwLockWriteGuard};
 
 use crate::context::Context;
+use crate::defer::DROPPED_GRAPH;
 use crate::fence::{Event, Mark};
 use crate::synchronizations::Synchronizations;
 use crate::{DriverError, Fence, RawGraph, RawStream, Result, Stream};
@@ -97,6 +98,18 @@ impl Timeline {
     /// Whether it is a capture, whose work runs later and any number of times.
     pub fn is_graph(&self) -> bool {
         self.0.is_graph
+    }
+
+    /// Whether it is a capture whose work may yet run. This does not block.
+    pub fn is_live_graph(&self) -> bool {
+        self.is_graph() && !self.has_ended()
+    }
+
+    /// If it is a live graph, waits for the runs of its device's dropped graphs, so that it ends if it is one of those.
+    pub fn end_if_dropped(&self) {
+        if let Some(context) = self.context().filter(|_| !self.is_inherited() && self.is_live_graph()) {
+            context.backlog.finish(Some(DROPPED_GRAPH));
+        }
     }
 
     /// Whether it is host code, which leaves nothing pending.

@@ -3,10 +3,9 @@ use std::sync::{Arc, OnceLock};
 use memres_driver::RawKernel;
 use parking_lot::{Mutex, RwLock};
 
-use crate::buffer::DEFERRED_OWNER;
 use crate::late_frees::LateFrees;
 use crate::transfer::Workers;
-use crate::{AnyResource, AsyncResource, Device, MemoryKind, MemoryResource, Result, Stream};
+use crate::{AnyResource, AsyncResource, Device, Result, Stream};
 
 /// What memres keeps for each device. Each part is made when it is first needed.
 pub(crate) struct DeviceState {
@@ -18,7 +17,8 @@ pub(crate) struct DeviceState {
     pub(crate) kernels: OnceLock<Vec<RawKernel>>,
     pub(crate) workers: Workers,
     idle_streams: Mutex<Vec<Stream>>,
-    late_frees: [LateFrees; 4],
+    /// Of pinned, managed and device memory.
+    pub(crate) late_frees: [Arc<LateFrees>; 3],
 }
 
 impl DeviceState {
@@ -32,24 +32,6 @@ impl DeviceState {
             idle_streams: Mutex::default(),
             late_frees: Default::default(),
         })
-    }
-
-    pub(crate) fn late_frees(&self, kind: MemoryKind) -> &LateFrees {
-        let [host, pinned, managed, device] = &self.late_frees;
-        match kind {
-            MemoryKind::Host => host,
-            MemoryKind::Pinned => pinned,
-            MemoryKind::Managed => managed,
-            MemoryKind::Device(_) => device,
-        }
-    }
-
-    /// Waits for the frees that containers have put off, which may be `resource`'s.
-    pub(crate) fn finish_drops(resource: &dyn MemoryResource) {
-        if let Some(device) = resource.device() {
-            Self::of(device).late_frees(resource.kind()).wait();
-            device.finish_deferred(Some(DEFERRED_OWNER));
-        }
     }
 
     /// A stream with nothing on it.

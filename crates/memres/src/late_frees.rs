@@ -1,17 +1,36 @@
-//! The frees of buffers that were dropped while a transfer's thread still used them. No fence stands for those.
+//! The frees that dropped buffers and transfers have yet to make, and which no resource knows of.
 
 use std::fmt;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use crate::buffer::{DEFERRED_OWNER, Job};
+use crate::buffer::Job;
 use crate::device_state::DeviceState;
-use crate::{Budget, Bump, MemoryResource};
+use crate::{Budget, Bump, Device, MemoryKind, MemoryResource};
 
+/// The owners of the frees that wait for a fence. Sources use their addresses, which are never so low.
+pub(crate) const DROPPED_BUFFER: usize = 0;
+pub(crate) const DROPPED_TRANSFER: usize = 1;
 /// Other threads may take the room and drop it again, for ever.
 const MAX_ROUNDS: usize = 8;
 
-/// A free that is yet to be made. Dropping it says that it has been, or never will be.
+/// Waits for all such frees that may be `resource`'s.
+pub(crate) fn finish_drops(resource: &dyn MemoryResource) {
+    LateFrees::of(resource.kind(), resource.device()).wait();
+    finish_fenced_drops(resource);
+}
+
+fn finish_fenced_drops(resource: &dyn MemoryResource) {
+    let Some(device) = resource.device() else { return };
+    // A transfer cannot tell whose memory it owns, but that is the host's.
+    if resource.kind().is_host_accessible() {
+        device.finish_deferred(Some(DROPPED_TRANSFER));
+    }
+    device.finish_deferred(Some(DROPPED_BUFFER));
+}
+
+/// A free that waits for a transfer's thread, and so for no fence. Dropping it says that it has been, or never will be.
 pub(crate) struct Promise(Job);
 
 impl Promise {
@@ -19,11 +38,18 @@ impl Promise {
     pub(crate) fn to(resource: &dyn MemoryResource) -> Self {
         let promise = Self(Job::new());
         for layer in resource.layers() {
-            layer.device().inspect(|device| DeviceState::of(device).late_frees(layer.kind()).add(&promise));
+            LateFrees::of(layer.kind(), layer.device()).add(&promise);
             let Some(handle) = layer.handle() else { continue };
             handle.downcast_ref::<Budget>().inspect(|budget| budget.late_frees.add(&promise));
             handle.downcast_ref::<Bump>().inspect(|bump| bump.late_frees.add(&promise));
         }
+        promise
+    }
+
+    /// The same where the resource is not known.
+    pub(crate) fn of_pageable_memory() -> Self {
+        let promise = Self(Job::new());
+        LateFrees::of(MemoryKind::Host, None).add(&promise);
         promise
     }
 }
@@ -34,7 +60,7 @@ impl Drop for Promise {
     }
 }
 
-/// The promises to one layer, or of one kind of memory on a device.
+/// The promises to one layer, or of one kind of memory.
 #[derive(Default)]
 pub(crate) struct LateFrees(Mutex<State>);
 
@@ -45,6 +71,18 @@ struct State {
 }
 
 impl LateFrees {
+    /// Pageable memory is of no device, so the process has one list for it.
+    pub(crate) fn of(kind: MemoryKind, device: Option<&Device>) -> Arc<Self> {
+        static PAGEABLE: LazyLock<Arc<LateFrees>> = LazyLock::new(Arc::default);
+        let index = match kind {
+            MemoryKind::Host => return PAGEABLE.clone(),
+            MemoryKind::Pinned => 0,
+            MemoryKind::Managed => 1,
+            MemoryKind::Device(_) => 2,
+        };
+        device.map_or_else(Arc::default, |device| DeviceState::of(device).late_frees[index].clone())
+    }
+
     fn add(&self, promise: &Promise) {
         let State { open, ever_made } = &mut *self.0.lock();
         if open.len() == open.capacity() {
@@ -92,12 +130,10 @@ impl LateFrees {
         upstream: &dyn MemoryResource,
         attempt: impl Fn() -> Result<T, E>,
     ) -> Result<T, E> {
-        match upstream.device() {
-            // A dropped transfer cannot tell whose memory it owns, but that is the host's.
-            Some(device) if upstream.kind().is_host_accessible() => _ = device.finish_deferred(Some(DEFERRED_OWNER)),
-            Some(device) => device.run_deferred(),
-            None => {}
+        if upstream.kind() == MemoryKind::Host {
+            Self::of(MemoryKind::Host, None).wait();
         }
+        finish_fenced_drops(upstream);
         self.retry(|_| true, attempt(), attempt)
     }
 }

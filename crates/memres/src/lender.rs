@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::address_map::AddressMap;
-use crate::buffer::{DEFERRED_OWNER, free_after_streams};
+use crate::buffer::free_after_streams;
+use crate::late_frees::DROPPED_BUFFER;
 use crate::{AnyResource, Block, Device, DriverError, MIN_ALIGN, MemoryResource, Result, Stream, Usage};
 
 /// More parked bytes than this, and than an eighth of the stack's, are worth a wait for the device.
@@ -166,7 +167,7 @@ impl Lender {
         let graphs: Vec<_> = streams().filter(|stream| stream.is_capturing()).map(Stream::fence).collect();
         if !graphs.is_empty() {
             let parked = self.parked.clone();
-            return memres_driver::defer(DEFERRED_OWNER, graphs, move || parked.lock().push(block, Until::Device));
+            return memres_driver::defer(DROPPED_BUFFER, graphs, move || parked.lock().push(block, Until::Device));
         }
         let until = if streams().all(Stream::is_none) { until } else { Until::Device };
         self.with_parked(|parked| parked.push(block, until));

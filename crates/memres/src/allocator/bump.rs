@@ -69,6 +69,10 @@ impl Frame {
         self.users.entry(timeline.key().id).or_insert(User { timeline, has_waited: false })
     }
 
+    fn live_graph(&self) -> Option<&Timeline> {
+        self.users.values().map(|user| &user.timeline).find(|timeline| timeline.is_live_graph())
+    }
+
     /// Turns the users into fences. A timeline's new fence stands in for its old one.
     fn fence_users(&mut self) {
         let users = &mut self.users;
@@ -101,7 +105,7 @@ impl Bump {
         })
     }
 
-    /// Makes the whole region free again. It blocks only for its buffers that were dropped with a transfer pending.
+    /// Makes the whole region free again. It blocks only for dropped transfers and graphs that still use the region.
     ///
     /// The first allocation on each stream afterwards is ordered after the work now queued on the streams that used
     /// the region. For device memory that stream waits, and for memory that the CPU can touch, the host.
@@ -115,8 +119,14 @@ impl Bump {
             frame if frame.live_blocks == 0 => Ok(frame),
             frame => Err(Error::BlocksLive(frame.live_blocks)),
         };
-        let mut frame = emptied().or_else(|_| self.late_frees.recount(&*self.region.upstream, emptied))?;
-        if frame.users.values().any(|user| user.timeline.is_graph() && !user.timeline.has_ended()) {
+        let emptied = || emptied().or_else(|_| self.late_frees.recount(&*self.region.upstream, emptied));
+        let mut frame = emptied()?;
+        if let Some(graph) = frame.live_graph().cloned() {
+            drop(frame);
+            graph.end_if_dropped();
+            frame = emptied()?;
+        }
+        if frame.live_graph().is_some() {
             return Err(DriverError::Capturing("resetting `bump`").into());
         }
         frame.fence_users();

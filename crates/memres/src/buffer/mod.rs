@@ -21,9 +21,6 @@ pub(crate) use self::storage::free_after_streams;
 pub(crate) use self::uses::{Conflicts, Mode, OpenUse, Uses};
 use crate::{Device, DriverError, Error, MemoryKind, MemoryResource, Result, Stream};
 
-/// The owner of the frees that containers and transfers defer. Sources use their addresses, which are never zero.
-pub(crate) const DEFERRED_OWNER: usize = 0;
-
 /// The device whose current resource a call on `stream` uses.
 pub(crate) fn device_of(stream: &Stream) -> Result<&Device> {
     Ok(stream.device().ok_or(DriverError::NoStream("finding the current resource"))?)

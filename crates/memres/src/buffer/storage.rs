@@ -3,9 +3,9 @@
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
 
+use super::Mode;
 use super::uses::{Entry, Uses, Work};
-use super::{DEFERRED_OWNER, Mode};
-use crate::late_frees::Promise;
+use crate::late_frees::{DROPPED_BUFFER, Promise};
 use crate::view::{Memory, Owner};
 use crate::{Block, Device, DriverError, Error, Fence, MemoryResource, Result, Stream};
 
@@ -121,8 +121,8 @@ fn free_after(
     }
     if let Some(index) = entries.iter().position(|entry| matches!(entry.work, Work::Job(..))) {
         if let Work::Job(job, _) = entries.swap_remove(index).work {
-            let promise = promise.unwrap_or_else(|| Promise::to(&resource));
-            job.then(move || free_after(entries, block, resource, &Stream::NONE, Some(promise)));
+            let promise = promise.or_else(|| (!job.is_done()).then(|| Promise::to(&resource)));
+            job.then(move || free_after(entries, block, resource, &Stream::NONE, promise));
         }
         return;
     }
@@ -145,7 +145,7 @@ fn free_after(
     match stream {
         // SAFETY: every use is complete, or is ordered before this point of the stream.
         Some(stream) => unsafe { resource.deallocate(block, &stream) },
-        None => memres_driver::defer(DEFERRED_OWNER, entries.iter().filter_map(Entry::fence).collect(), move || {
+        None => memres_driver::defer(DROPPED_BUFFER, entries.iter().filter_map(Entry::fence).collect(), move || {
             // SAFETY: every use is complete.
             unsafe { resource.deallocate(block, &Stream::NONE) }
         }),

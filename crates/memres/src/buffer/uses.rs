@@ -317,11 +317,10 @@ impl Uses {
     }
 
     pub(super) fn is_held_by_graph(&self) -> bool {
-        self.lock()
-            .entries
-            .iter()
-            .filter_map(Entry::timeline)
-            .any(|timeline| timeline.is_graph() && !timeline.has_ended())
+        let is_graph = |timeline: &&Timeline| timeline.is_graph();
+        let graphs: Vec<_> = self.lock().entries.iter().filter_map(Entry::timeline).filter(is_graph).cloned().collect();
+        graphs.iter().for_each(Timeline::end_if_dropped);
+        graphs.iter().any(Timeline::is_live_graph)
     }
 }
 

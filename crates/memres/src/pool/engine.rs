@@ -10,7 +10,7 @@ use super::heap::GRAIN;
 use super::lane::{Freed, Lanes, Zone};
 use super::ledger::{Fences, Ledger};
 use super::policy::Policy;
-use crate::device_state::DeviceState;
+use crate::late_frees::finish_drops;
 use crate::layer::keep_until_idle;
 use crate::sync::{AtomicUsize, Mutex};
 use crate::{Block, Fence, MemoryKind, MemoryResource, Result, Stream, Usage};
@@ -159,7 +159,7 @@ impl Engine {
     pub(super) fn trim(&self) -> Result<usize> {
         self.origin.check()?;
         let before = self.upstream.reserved_bytes();
-        DeviceState::finish_drops(&*self.upstream);
+        finish_drops(&*self.upstream);
         self.settle();
         for _ in 0..2 {
             for fence in self.sealed_fences() {

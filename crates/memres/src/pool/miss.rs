@@ -13,7 +13,7 @@ use super::heap::{GRAIN, padded};
 use super::lane::{Lane, Zone};
 use super::ledger::{Ledger, Seal};
 use super::policy::small_span;
-use crate::device_state::DeviceState;
+use crate::late_frees::LateFrees;
 use crate::sync::{MutexGuard, thread};
 use crate::{Block, Device, DriverError, Error, OutOfMemory, Result, Stream};
 
@@ -151,9 +151,9 @@ impl Engine {
 
     fn gather_despite_late_frees(&self, request: &mut Request, refusal: Error) -> Result<usize> {
         let outcome = self.gather_under_pressure(request, refusal);
-        let Some(device) = self.upstream.device().or(request.stream.device()) else { return outcome };
+        let late_frees = LateFrees::of(self.kind, self.upstream.device().or(request.stream.device()));
         let again = || self.gather_under_pressure(request, self.refusal());
-        DeviceState::of(device).late_frees(self.kind).retry(Error::is_out_of_memory, outcome, again)
+        late_frees.retry(Error::is_out_of_memory, outcome, again)
     }
 
     fn gather_under_pressure(&self, request: &mut Request, mut refusal: Error) -> Result<usize> {
@@ -165,9 +165,13 @@ impl Engine {
             // Other threads could go on making seals for ever.
             2 * (ledger.seals.len() + ledger.tenants.len()) + 16
         };
-        // Containers put a free off when no stream can carry it, and those bytes may be ours.
+        // Dropped graphs, and the frees that no stream could carry, may be holding our bytes.
         let mut device = self.upstream.device().or(request.stream.device());
-        let mut finish_deferred = || device.take().is_some_and(|device| device.finish_deferred(None));
+        let had_deferred = device.is_some_and(Device::has_deferred);
+        let mut finish_deferred = || {
+            let device = device.take().filter(|device| had_deferred || device.has_deferred());
+            device.map(|device| device.finish_deferred(None)).is_some()
+        };
         loop {
             self.settle();
             return_if_served!(self.take_clean(request, true));

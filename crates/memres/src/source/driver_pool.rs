@@ -8,6 +8,7 @@ use memres_driver::{PoolUsage, RawPool, RawStream, Timeline};
 
 use super::tally::{Tally, check_alignment, note_capture, take_graph_fence, with_retry};
 use crate::device_state::DeviceState;
+use crate::late_frees::finish_drops;
 use crate::{Block, Device, DriverError, Error, Identity, MemoryKind, MemoryResource, Result, Stream, Usage};
 
 /// The driver's stream-ordered pool, through `cuMemAllocFromPoolAsync`.
@@ -197,7 +198,7 @@ unsafe impl MemoryResource for AsyncResource {
 
     fn trim(&self) -> Result<usize> {
         let before = self.reserved_bytes();
-        DeviceState::finish_drops(self);
+        finish_drops(self);
         self.0.tally.finish_frees();
         self.0.side_stream.synchronize()?;
         let timelines: Vec<_> = self.0.timelines.iter().map(|timeline| timeline.clone()).collect();

@@ -7,7 +7,7 @@ use dashmap::DashMap;
 use memres_driver::Timeline;
 use parking_lot::Mutex;
 
-use crate::device_state::DeviceState;
+use crate::late_frees::LateFrees;
 use crate::{Block, Device, DriverError, Error, Fence, MIN_ALIGN, MemoryKind, Result, Stream, Usage};
 
 /// The blocks that were allocated during a capture, by address. Any equal source may be the one to free them.
@@ -114,14 +114,16 @@ pub(super) fn with_retry<T>(
     call: impl Fn() -> Result<T, DriverError>,
 ) -> Result<T> {
     device.run_deferred();
-    let after_deferred = || match call() {
-        Err(error) if error.is_out_of_memory() && device.finish_deferred(None) => call(),
-        outcome => outcome,
+    let after_deferred = || match (device.has_deferred(), call()) {
+        (had_deferred, Err(error)) if error.is_out_of_memory() && (had_deferred || device.has_deferred()) => {
+            device.finish_deferred(None);
+            call()
+        }
+        (_, outcome) => outcome,
     };
     let mut outcome = after_deferred();
     if outcome.as_ref().is_err_and(DriverError::is_out_of_memory) {
-        outcome =
-            DeviceState::of(device).late_frees(kind).retry(DriverError::is_out_of_memory, outcome, after_deferred);
+        outcome = LateFrees::of(kind, Some(device)).retry(DriverError::is_out_of_memory, outcome, after_deferred);
     }
     outcome.map_err(|error| if error.is_out_of_memory() { refusal() } else { error.into() })
 }

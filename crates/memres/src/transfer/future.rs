@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 use super::ends::Ends;
 use super::plan::Plan;
 use super::{CopyOptions, Line, Path};
-use crate::buffer::{Conflicts, DEFERRED_OWNER, Job, Mode, Uses};
+use crate::buffer::{Conflicts, Job, Mode, Uses};
 use crate::device_state::DeviceState;
+use crate::late_frees::{DROPPED_TRANSFER, Promise};
 use crate::view::{Owner, RawView, dense_like};
 use crate::{AsView, AsViewMut, Error, Fence, MemoryKind, Rejected, Result, Stream, View, ViewMut};
 
@@ -167,8 +168,11 @@ impl<H: Send + 'static> Drop for Transfer<H> {
         let host = self.host.take();
         match &self.progress {
             Progress::Done => {}
-            Progress::Queued(fence) => memres_driver::defer(DEFERRED_OWNER, vec![fence.clone()], move || drop(host)),
-            Progress::Job(job) => job.then(move || drop(host)),
+            Progress::Queued(fence) => memres_driver::defer(DROPPED_TRANSFER, vec![fence.clone()], move || drop(host)),
+            Progress::Job(job) => {
+                let promise = (!job.is_done()).then(Promise::of_pageable_memory);
+                job.then(move || drop((host, promise)));
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use memres_driver::Origin;
 use self::canary::Canary;
 pub use self::finding::{Finding, Misuse};
 use self::records::{Record, Records};
-use crate::device_state::DeviceState;
+use crate::late_frees::finish_drops;
 use crate::layer::padded_layout;
 use crate::{Block, Device, Error, Fence, Label, MIN_ALIGN, MemoryResource, Result, Stream, Usage};
 
@@ -124,7 +124,7 @@ impl Guard {
     }
 
     fn finish_frees(&self) {
-        self.devices().iter().for_each(|device| _ = device.finish_deferred(Some(self.owner())));
+        self.devices().iter().for_each(|device| device.finish_deferred(Some(self.owner())));
     }
 
     fn give_all_back(&self) {
@@ -240,7 +240,7 @@ unsafe impl MemoryResource for Guard {
     fn trim(&self) -> Result<usize> {
         self.origin.check()?;
         let before = self.reserved_bytes();
-        DeviceState::finish_drops(self);
+        finish_drops(self);
         self.give_all_back();
         Ok(self.records.upstream.trim()?.max(before.saturating_sub(self.reserved_bytes())))
     }
