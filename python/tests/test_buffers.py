@@ -53,6 +53,12 @@ def test_a_structure_that_numpy_has_no_type_for_goes_both_ways():
     with pytest.raises(TypeError, match="references"):
         memres.DeviceBuffer.zeros(8).copy_to_host((ctypes.py_object * 1)())
 
+    class OddlyNamed(ctypes.Structure):
+        _fields_ = [("x:y", ctypes.c_int64), ("reference", ctypes.py_object)]
+
+    with pytest.raises((TypeError, ValueError, RuntimeError)):
+        memres.DeviceBuffer.zeros(16).copy_to_host(OddlyNamed())
+
 
 @pytest.mark.parametrize("empty", [numpy.empty, memres.pinned_empty])
 def test_padding_is_written_but_not_a_field_that_looks_like_it(empty):

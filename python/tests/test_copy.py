@@ -100,6 +100,13 @@ def test_a_view_of_some_fields_leaves_the_others_alone(layout, target_place):
     assert target.tolist() == expected.tolist() and 255 in target
 
 
+def test_a_numpy_scalar_of_any_plain_type_is_a_source():
+    records = numpy.array([(1, 2.5, "2020-02-29")], [("flag", "u1"), ("value", "f8"), ("day", "M8[D]")])
+    for scalar in [records[0], *(records[0][name] for name in records.dtype.names)]:
+        memres.copy(scalar, target := numpy.zeros((), scalar.dtype))
+        assert target[()] == scalar
+
+
 def test_fields_that_overlap_only_each_other_are_refused_before_any_write():
     data, layout = numpy.arange(16, dtype="u1"), {"names": ["a", "c"], "formats": ["u1", "u1"], "offsets": [0, 3]}
     with pytest.raises(ValueError, match="must not share an element"):

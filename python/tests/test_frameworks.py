@@ -228,6 +228,11 @@ def test_tensors_that_bytes_would_get_wrong_are_refused():
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory of its own"):
         memres.copy(values, part)
+    freed.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="past the end of its storage"):
+        memres.copy(values, part)
+    freed.untyped_storage().resize_(20)
+    memres.copy(values, part)
     loss = (weights * values).sum()
     for wrong in [torch.ones(4), values]:
         with pytest.raises(ValueError):

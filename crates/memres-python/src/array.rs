@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyMemoryView, PyTuple, PyType};
+use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple, PyType};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
@@ -86,6 +86,8 @@ impl<'py> Array<'py> {
             Ok(Self { layout, dtype: Some(dtype), torch: Some((torch, storage)), _export: None })
         } else if let Some(interface) = object.getattr_opt(intern!(py, "__cuda_array_interface__"))? {
             Self::of_interface(object, interface.cast()?, is_written)
+        } else if !is_written && is_scalar(object)? {
+            Self::of_ndarray(&numpy(py)?.call_method1(intern!(py, "asarray"), (object,))?, is_written)
         } else {
             let memory = PyMemoryView::from(object).map_err(|cause| match cause.is_instance_of::<PyTypeError>(py) {
                 true => {
@@ -182,10 +184,16 @@ pub(crate) fn plain(dtype: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyAny>> {
     Ok(dtype)
 }
 
+/// The buffers of NumPy's dates and records do not tell their type.
+fn is_scalar(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static GENERIC: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    Ok(!object.is_instance_of::<PyBytes>() && object.is_instance(GENERIC.import(object.py(), "numpy", "generic")?)?)
+}
+
 fn has_references(memory: &Bound<'_, PyMemoryView>) -> PyResult<bool> {
     let format: String = memory.getattr(intern!(memory.py(), "format"))?.extract()?;
-    // The names of fields stand between colons.
-    Ok(format.split(':').step_by(2).any(|types| types.contains('O')))
+    // The names of fields stand between colons. Those of ctypes may contain one, but it gives each type a byte order.
+    Ok(format.contains("<O") || format.split(':').step_by(2).any(|types| types.contains('O')))
 }
 
 /// A name for a type that is the same in NumPy and PyTorch.

@@ -81,10 +81,16 @@ impl Torch {
         let (item_size, number) = (item_size(&dtype)?, |name| tensor.call_method0(name)?.extract::<usize>());
         let (address, offset) = (number(intern!(py, "data_ptr"))?, number(intern!(py, "storage_offset"))?);
         let strides = numbers::<isize>(&tensor.call_method0(intern!(py, "stride"))?)?;
+        let extents = numbers::<usize>(&tensor.getattr(intern!(py, "shape"))?)?;
+        let room = storage.call_method0(intern!(py, "nbytes"))?.extract::<usize>()? / item_size.max(1);
+        // A slice of a fake or freed tensor has its offset added to null.
+        let address = if address == offset.wrapping_mul(item_size) { 0 } else { address };
+        if address != 0 && last_index(offset, &extents, &strides).is_some_and(|last| last >= room) {
+            return refuse("the tensor reaches past the end of its storage, which has been resized");
+        }
         let layout = Layout {
-            // A slice of a fake or freed tensor has its offset added to null.
-            address: if address == offset.wrapping_mul(item_size) { 0 } else { address },
-            extents: numbers(&tensor.getattr(intern!(py, "shape"))?)?,
+            address,
+            extents,
             strides: Some(strides.iter().map(|stride| stride.wrapping_mul(item_size as isize)).collect()),
             item_size,
             fields: None,
@@ -97,4 +103,11 @@ impl Torch {
     pub(crate) fn note_write(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         self.increment_version.call1(tensor.py(), (tensor,)).map(drop)
     }
+}
+
+/// Where in its storage a tensor's last element is, if it has any. PyTorch has no negative strides.
+fn last_index(offset: usize, extents: &[usize], strides: &[isize]) -> Option<usize> {
+    extents.iter().zip(strides).try_fold(offset, |index, (extent, stride)| {
+        Some(index.saturating_add(extent.checked_sub(1)?.saturating_mul(stride.unsigned_abs())))
+    })
 }
