@@ -29,6 +29,9 @@ impl Input {
         for note in trace.irregularities().notes() {
             output::remark(format_args!("note: {note}"));
         }
+        if trace.events() == 0 {
+            output::remark(format_args!("note: The log has no allocation. Of a snapshot, only device memory is read."));
+        }
         Ok(trace)
     }
 

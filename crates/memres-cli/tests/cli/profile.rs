@@ -18,6 +18,10 @@ fn what_a_log_lacks_is_said_and_counted() {
     assert!(ran.status == 0 && ran.err.contains("cut off") && ran.err.contains("mid-run"), "{}", ran.err);
     let lacks = &ran.json()["irregularities"];
     assert_eq!([&lacks["cut_off_line"], &lacks["unmatched_frees"]], [6, 1]);
+    folder.write("header.csv", &LOG[..=LOG.find('\n').unwrap()]);
+    assert!(
+        !ran.err.contains("has no allocation") && folder.run("report header.csv").err.contains("has no allocation")
+    );
 }
 
 #[test]
