@@ -65,3 +65,21 @@ fn no_panic_of_a_resource_unwinds_into_a_collection() {
     drop(bytes);
     assert_eq!((host.usage().live, Arc::strong_count(&host)), (0, 1));
 }
+
+#[test]
+fn a_hook_that_panics_while_a_pinned_vec_grows_leaves_it_its_memory() {
+    struct Panics;
+    impl memres::Hook for Panics {
+        const NAME: &'static str = "panics";
+
+        fn returned(&self, _: usize) {
+            panic!("as a user's hook may");
+        }
+    }
+    let pool = memres::stack("pool(pinned)", &memres::Device::simulated()).unwrap();
+    let mut grown =
+        memres::PinnedVec::with_capacity_in(1024, memres::Adaptor::with_hook(pool.clone(), Panics)).unwrap();
+    grown.resize(1024, 1u8).and_then(|()| grown.push(1)).unwrap();
+    let _other = memres::HostBuffer::filled_in(1024, 9u8, pool).unwrap();
+    assert_eq!(grown[..], [1; 1025]);
+}

@@ -89,9 +89,10 @@ unsafe impl<R: MemoryResource> Allocator for HostAllocator<R> {
 
     #[inline]
     unsafe fn deallocate(&self, pointer: NonNull<u8>, layout: Layout) {
-        let block = Block::new(pointer.as_ptr() as usize, layout, self.resource().kind());
+        let block = || Block::new(pointer.as_ptr() as usize, layout, self.resource().kind());
+        // A collection that is growing would keep the old block if this unwound.
         // SAFETY: the caller gives back a block of ours with its layout, and is done with it.
-        unsafe { self.resource().deallocate(block, &Stream::NONE) }
+        without_unwinding(|| unsafe { self.resource().deallocate(block(), &Stream::NONE) });
     }
 }
 
@@ -105,7 +106,7 @@ unsafe impl<R: MemoryResource> std::alloc::Allocator for HostAllocator<R> {
     #[inline]
     unsafe fn deallocate(&self, pointer: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller's promise is the same.
-        without_unwinding(|| unsafe { Allocator::deallocate(self, pointer, layout) });
+        unsafe { Allocator::deallocate(self, pointer, layout) }
     }
 }
 
