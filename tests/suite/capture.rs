@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memres::cudarc::driver::{CudaContext, sys};
-use memres::{DeviceBuffer, DriverError, Error, MemoryResource, Stream};
+use memres::{DeviceBuffer, DriverError, Error, HostBuffer, MemoryResource, Stream};
 
 use crate::support::*;
 
@@ -89,6 +89,53 @@ on_both_back_ends! {
         drop(graph);
         assert!(eventually(|| pool.trim().is_ok() && pool.reserved_bytes() == 0), "{}", pool.usage());
         rig.cycle(&pool, 8 * MIB, &stream);
+    }
+
+    fn a_use_that_is_open_during_captures_keeps_its_buffer_for_each_graph(rig) {
+        for kept in 0..2 {
+            let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
+            let mut buffer = DeviceBuffer::<u8>::zeroed_in(KIB, &stream, pool.clone()).unwrap();
+            let in_use = buffer.on_mut(&stream).unwrap();
+            // SAFETY: the guard lends the memory to the stream.
+            let capture = |_| stream.capture(|| unsafe { stream.fill_raw(in_use.address(), 7, KIB) }).unwrap().0;
+            let graph = [0, 1].map(capture).into_iter().nth(kept).unwrap();
+            drop(in_use);
+            drop(buffer);
+            pool.trim().unwrap();
+            let other = DeviceBuffer::filled_in(KIB, 1u8, &stream, pool.clone()).unwrap();
+            // SAFETY: the graph keeps the buffer that it uses.
+            unsafe { graph.launch(&stream) }.unwrap();
+            assert_eq!(other.to_vec(&stream).unwrap(), [1; KIB]);
+        }
+    }
+
+    fn the_cpu_waits_for_a_use_that_outlasts_the_capture_in_which_it_began(rig) {
+        let [stream] = rig.streams();
+        let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
+        let (_graph, in_use) = stream.capture(|| host.on_mut(&stream)).unwrap();
+        let _stalled = brief_stall(&stream);
+        // SAFETY: the guard lends the memory to the stream.
+        unsafe { stream.fill_raw(in_use.address(), 7, KIB) }.unwrap();
+        drop(in_use);
+        assert_eq!(host[..], [7; KIB]);
+    }
+
+    fn a_capture_moves_only_the_buffers_that_it_made(rig) {
+        let [stream] = rig.streams();
+        let mut older = DeviceBuffer::filled(KIB, 5u32, &stream).unwrap();
+        older.truncate(4);
+        let captured = stream.capture(|| {
+            assert_matches!(older.shrink_to_fit(&stream), Err(Error::Driver(DriverError::Capturing(_))));
+            assert_matches!(older.resize(16 * MIB, 0, &stream), Err(Error::Driver(DriverError::Capturing(_))));
+            let mut own = DeviceBuffer::filled(KIB, 6u32, &stream)?;
+            own.truncate(4);
+            own.shrink_to_fit(&stream).map(|()| own)
+        });
+        let (graph, own) = captured.unwrap();
+        assert_eq!(older.to_vec(&stream).unwrap(), [5; 4]);
+        // SAFETY: the graph keeps the buffers that it uses.
+        unsafe { graph.launch(&stream) }.unwrap();
+        assert_eq!(own.to_vec(&stream).unwrap(), [6; 4]);
     }
 
     fn a_capture_can_use_the_memory_of_its_warm_up(rig) {

@@ -1,7 +1,9 @@
 //! The memory of a graph that is dropped while its runs are pending.
 
+use std::sync::Arc;
+
 use memres::sim::Config;
-use memres::{AnyResource, DeviceBuffer, DriverError, Error, Graph, MemoryResource, Stream};
+use memres::{AnyResource, DeviceBuffer, DriverError, Error, Graph, Lender, MemoryResource, Stream};
 
 use crate::support::*;
 
@@ -74,6 +76,32 @@ on_both_back_ends! {
         drop(stalled);
         streams[10].synchronize().unwrap();
         assert_eq!(pool.trim().unwrap(), 6 * MIB);
+    }
+
+    fn what_follows_its_last_run_is_not_waited_for(rig) {
+        let (pool, [captured, running]) = (rig.stack("pool(device)"), rig.streams());
+        let (graph, full) = (with_a_temporary(&rig, &pool, &captured), rig.stack("limit(pool(device), max=1MiB)"));
+        let _all = DeviceBuffer::<u8>::zeroed_in(MIB, &captured, full.clone()).unwrap();
+        launch(&graph, &running);
+        let stalled = stall(&running);
+        drop(graph);
+        assert!(take(&full, KIB, &captured).unwrap_err().is_out_of_memory() && !stalled.has_timed_out());
+    }
+
+    fn a_lender_that_is_dropped_first_keeps_its_blocks_and_then_frees_them(rig) {
+        let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
+        for keeps_pool in [true, false] {
+            let lender = Arc::new(Lender::new(if keeps_pool { pool.clone() } else { rig.stack("pool(device)") }));
+            let mut buffer = DeviceBuffer::filled_in(KIB, 1u8, &stream, lender.clone()).unwrap();
+            lender.expose(buffer.on(&stream).unwrap().address());
+            let (graph, ()) = stream.capture(|| buffer.fill(2, &stream).map(|()| drop(buffer))).unwrap();
+            drop(lender);
+            rig.device.synchronize().unwrap();
+            launch(&graph, &stream);
+            drop(graph);
+            pool.trim().unwrap();
+            assert_eq!((stream.synchronize(), pool.reserved_bytes()), (Ok(()), 0));
+        }
     }
 
     fn a_launch_during_a_capture_is_refused_and_leaves_it_valid(rig) {

@@ -145,6 +145,16 @@ fn host_memory_whose_drop_trims_does_not_wait_for_its_own_thread() {
 }
 
 #[test]
+fn a_trim_of_the_host_source_waits_for_a_dropped_transfer() {
+    let rig = Rig::simulated(Config::default());
+    let ([stream], host) = (rig.streams(), rig.stack("host"));
+    let mut target = DeviceBuffer::<u8>::zeroed(MIB, &stream).unwrap();
+    let _stalled = brief_stall(&stream);
+    drop(target.upload(HostBuffer::<u8>::zeroed_in(MIB, host.clone()).unwrap(), &stream).unwrap());
+    assert_eq!(host.trim().map(|_| host.reserved_bytes()).unwrap(), 0);
+}
+
+#[test]
 fn the_pageable_memory_that_a_dropped_transfer_owns_is_waited_for() {
     for description in ["pool(host, max=8MiB)", "limit(host, max=8MiB)", "bump(host, size=8MiB)"] {
         let rig = Rig::simulated(Config::default());

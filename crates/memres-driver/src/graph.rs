@@ -28,19 +28,21 @@ impl Graph {
     /// [`DriverError::Capturing`] if `stream` is being captured.
     ///
     /// # Safety
-    /// The run does not overlap any conflicting access to the memory that the graph uses, and memory that was
-    /// neither allocated nor freed during the capture is still allocated.
+    /// The run does not overlap any conflicting access to the memory that the graph uses, and that memory is still
+    /// allocated. The graph itself keeps the containers that it uses, and blocks allocated or freed during its capture.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         let raw = stream.raw_for(&self.device, "launching a graph")?;
         // SAFETY: the caller's promise.
         let launch = || unsafe { self.device.driver().graph_launch(&self.raw, raw) };
-        let launched = stream.unless_capturing("launching a graph", launch);
-        self.note_run(stream.uncaptured_timeline().late_fence());
+        let launched = stream.unless_capturing("launching a graph", || Ok(launch()))?;
+        self.note_run(stream);
         launched
     }
 
-    fn note_run(&self, run: Fence) {
+    fn note_run(&self, stream: &Stream) {
         let mut runs = self.runs.lock();
+        // Made under the lock, so that it never replaces a later one.
+        let run = stream.uncaptured_timeline().fence();
         runs.retain(|earlier| earlier.timeline() != run.timeline());
         if runs.len() == runs.capacity() {
             runs.retain(|earlier| earlier.query() != Ok(true));
@@ -91,9 +93,7 @@ impl Drop for Graph {
         }
         self.device.driver().graph_destroy(RawGraph(self.raw.0));
         let holds = std::mem::take(&mut self.holds);
-        if !holds.is_empty() {
-            let let_go = move || holds.iter().filter_map(Weak::upgrade).for_each(|hold| *hold.lock() = None);
-            defer(DROPPED_GRAPH, std::mem::take(self.runs.get_mut()), let_go);
-        }
+        let let_go = move || holds.iter().filter_map(Weak::upgrade).for_each(|hold| *hold.lock() = None);
+        defer(DROPPED_GRAPH, std::mem::take(self.runs.get_mut()), let_go);
     }
 }

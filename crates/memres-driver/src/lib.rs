@@ -11,6 +11,7 @@
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("memres needs a 64-bit target");
 
+mod capture_mark;
 mod context;
 mod cuda;
 mod defer;
@@ -30,6 +31,7 @@ mod synchronizations;
 mod timeline;
 mod uncaptured;
 
+pub use capture_mark::CaptureMark;
 pub use cudarc;
 pub use defer::defer;
 pub use device::{Capabilities, Device, DeviceInfo};

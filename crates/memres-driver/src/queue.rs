@@ -7,9 +7,9 @@ use std::thread;
 
 use parking_lot::Mutex;
 
-use crate::RawStream;
 use crate::context::Context;
 use crate::timeline::{State, Timeline, TimelineKey};
+use crate::{CaptureMark, RawStream};
 
 struct Keys {
     last_id: u64,
@@ -37,6 +37,8 @@ pub(crate) struct Queue {
     capture: Mutex<Option<(u64, Arc<Queue>)>>,
     /// How often memres has begun a capture on it, or made it join one.
     pub(crate) captures_entered: AtomicU64,
+    /// Those of them whose graphs may be alive, oldest first.
+    pub(crate) graphs: Mutex<Vec<(CaptureMark, Timeline)>>,
 }
 
 thread_local! {
@@ -48,7 +50,7 @@ impl Queue {
     fn new(context: Option<&Arc<Context>>, state: State) -> Self {
         let key = new_key();
         let timeline = Timeline::new(key, context.cloned(), state);
-        Self { key, timeline, capture: Mutex::new(None), captures_entered: AtomicU64::new(0) }
+        Self { key, timeline, capture: Mutex::new(None), captures_entered: AtomicU64::new(0), graphs: Mutex::default() }
     }
 
     pub(crate) fn on_stream(context: &Arc<Context>, raw: RawStream) -> Self {
@@ -117,6 +119,7 @@ impl Queue {
     /// Ends the timeline, unless nobody could ever ask.
     pub(crate) fn end(&mut self) {
         *self.capture.get_mut() = None;
+        self.graphs.get_mut().clear();
         if self.timeline.is_watched() && !self.timeline.is_inherited() {
             self.timeline.end();
         }

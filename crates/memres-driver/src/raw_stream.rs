@@ -85,7 +85,7 @@ impl RawStream {
         }
         let calls = self.1.as_ref().map(|calls| &calls.lock).or((self.0 == Self::LEGACY.0).then_some(&LEGACY_CALLS));
         let _none_begins = calls.map(RecursiveRwLock::read);
-        let none_ends = (OWN_CAPTURES.load(Ordering::SeqCst) > 0).then(|| CAPTURED_CALLS.read());
+        let none_ends = OwnCapture::is_any_going_on().then(|| CAPTURED_CALLS.read());
         let _none_ends = none_ends.filter(|_| driver.is_capturing(self));
         call()
     }
@@ -126,9 +126,14 @@ impl<'a> OwnCapture<'a> {
         BEGUN_HERE.set(id);
     }
 
+    #[inline]
+    pub(crate) fn is_any_going_on() -> bool {
+        OWN_CAPTURES.load(Ordering::SeqCst) > 0
+    }
+
     /// Whether no other thread can end a capture through memres, which `id` names if it is asked.
     pub(crate) fn is_not_another_threads(id: impl FnOnce() -> Option<u64>) -> bool {
-        OWN_CAPTURES.load(Ordering::SeqCst) == 0 || BEGUN_HERE.get().is_some_and(|own| id() == Some(own))
+        !Self::is_any_going_on() || BEGUN_HERE.get().is_some_and(|own| id() == Some(own))
     }
 }
 

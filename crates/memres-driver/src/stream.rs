@@ -137,10 +137,12 @@ impl Stream {
                     let recorded = driver.event_record(&event, &theirs.raw);
                     let waited = recorded.and_then(|()| own.device.driver().stream_wait(raw, &event));
                     driver.event_destroy(event);
-                    self.note_capture();
+                    // Counted in this step, which the capture's end has to wait for.
+                    self.with_queue(|queue| queue.captures_entered.fetch_add(1, Ordering::SeqCst));
                     waited
                 };
                 while self.try_enter_capture(join)?.is_none() {}
+                self.note_capture();
                 Ok(())
             }
             _ => self.wait(&other.fence()),
@@ -162,11 +164,6 @@ impl Stream {
         let handle = self.0.as_ref().ok_or(DriverError::NoStream("capturing"))?;
         let is_non_blocking = matches!((&handle.order, &handle.owner), (Order::Own(_), Owner::Us | Owner::Cudarc(_)));
         handle.raw.try_enter_capture(!is_non_blocking, calls).transpose()
-    }
-
-    /// To be called when the stream has entered a capture, and before that ends.
-    pub(crate) fn note_capture(&self) {
-        self.with_queue(|queue| queue.captures_entered.fetch_add(1, Ordering::SeqCst));
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
+use memres_driver::Origin;
 use parking_lot::Mutex;
 
 use crate::buffer::Job;
@@ -73,9 +74,11 @@ struct State {
 impl LateFrees {
     /// Pageable memory is of no device, so the process has one list for it.
     pub(crate) fn of(kind: MemoryKind, device: Option<&Device>) -> Arc<Self> {
-        static PAGEABLE: LazyLock<Arc<LateFrees>> = LazyLock::new(Arc::default);
+        static PAGEABLE: LazyLock<(Origin, Arc<LateFrees>)> = LazyLock::new(|| (Origin::here(), Arc::default()));
         let index = match kind {
-            MemoryKind::Host => return PAGEABLE.clone(),
+            // A thread that the child does not have may hold its lock.
+            MemoryKind::Host if PAGEABLE.0.is_inherited() => return Arc::default(),
+            MemoryKind::Host => return PAGEABLE.1.clone(),
             MemoryKind::Pinned => 0,
             MemoryKind::Managed => 1,
             MemoryKind::Device(_) => 2,
@@ -124,7 +127,7 @@ impl LateFrees {
         outcome
     }
 
-    /// The same for a layer over `upstream` that counts its own blocks, and so waits for no other layer's promises.
+    /// The same for a layer over `upstream` that counts its own blocks, and so needs only the promises to itself.
     pub(crate) fn recount<T, E>(
         &self,
         upstream: &dyn MemoryResource,

@@ -26,6 +26,9 @@ const MAX_STAND_INS: usize = 64;
 /// alive, or after a wait for every device in use. An allocation makes that wait when memory runs out, or when 4,096 blocks
 /// are parked, or 256 MiB that are also an eighth of the stack. So do [`trim`](MemoryResource::trim) and dropping.
 ///
+/// It knows a block by the address that it gave out, and must see its free. So only an [`Adaptor`](crate::Adaptor), such as
+/// `stats`, may stand over it: not `guard`, `align` or an allocator.
+///
 /// ```
 /// use memres::{Device, Lender, MemoryResource};
 ///
@@ -66,8 +69,9 @@ enum Until {
     Device,
 }
 
-#[derive(Default)]
+/// It outlives its lender for as long as a graph holds a block that is yet to be parked.
 struct Parked {
+    upstream: AnyResource,
     blocks: Vec<(Block, Until)>,
     bytes: usize,
 }
@@ -85,14 +89,35 @@ impl Parked {
     }
 }
 
+impl Drop for Parked {
+    fn drop(&mut self) {
+        if self.blocks.is_empty() {
+            return;
+        }
+        match wait_for_devices(&self.upstream) {
+            // SAFETY: their uses are done.
+            Ok(()) => {
+                self.blocks.drain(..).for_each(|(block, _)| unsafe { self.upstream.deallocate(block, &Stream::NONE) })
+            }
+            // Work may still be using the blocks.
+            Err(error) if !error.is_fatal() => std::mem::forget(self.upstream.clone()),
+            Err(_) => {}
+        }
+    }
+}
+
+fn wait_for_devices(upstream: &AnyResource) -> Result<(), DriverError> {
+    upstream.device().map_or(Ok(()), Device::synchronize_with_others)
+}
+
 impl Lender {
     /// Lends the memory of `upstream`.
     pub fn new(upstream: AnyResource) -> Self {
         Self {
+            parked: Arc::new(Mutex::new(Parked { upstream: upstream.clone(), blocks: Vec::new(), bytes: 0 })),
             upstream,
             origin: Origin::here(),
             notes: AddressMap::new(),
-            parked: Arc::default(),
             is_crowded: AtomicBool::new(false),
             reclaiming: Mutex::default(),
             stand_ins: Mutex::default(),
@@ -112,7 +137,7 @@ impl Lender {
         });
     }
 
-    /// Allocates from `top`, which is this or a layer over it, for a stream that may be destroyed at any later time. The
+    /// Allocates from `top`, which is this or an adaptor over it, for a stream that may be destroyed at any later time. The
     /// block may be freed with [`Stream::NONE`], whatever is pending on that stream.
     pub fn allocate_in_passing(&self, top: &dyn MemoryResource, layout: Layout, stream: &Stream) -> Result<Block> {
         self.origin.check()?;
@@ -212,8 +237,7 @@ impl Lender {
         if blocks.is_empty() {
             return Ok(was_busy);
         }
-        let waited = self.upstream.device().map_or(Ok(()), Device::synchronize_with_others);
-        self.free_parked(blocks, waited, &Stream::NONE).map(|()| true)
+        self.free_parked(blocks, wait_for_devices(&self.upstream), &Stream::NONE).map(|()| true)
     }
 
     /// Not during a capture, which a wait for the device would break.
@@ -265,7 +289,7 @@ unsafe impl MemoryResource for Lender {
 
     fn trim(&self) -> Result<usize> {
         let before = self.upstream.reserved_bytes();
-        self.upstream.device().inspect(|device| device.run_deferred());
+        self.upstream.device().inspect(|device| device.finish_deferred(Some(DROPPED_BUFFER)));
         self.reclaim()?;
         Ok(self.upstream.trim()?.max(before.saturating_sub(self.upstream.reserved_bytes())))
     }
@@ -275,9 +299,9 @@ findable!(Lender);
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        if self.reclaim().is_err_and(|error| !error.is_fatal()) {
-            // Work may still be using the parked blocks.
-            std::mem::forget(self.upstream.clone());
+        if self.origin.is_inherited() {
+            // Another thread may have been changing the list at the fork.
+            std::mem::forget(self.parked.clone());
         }
     }
 }

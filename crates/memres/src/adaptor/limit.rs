@@ -6,7 +6,7 @@ use crate::{AnyResource, MemoryResource, OutOfMemory, Result, Usage};
 
 /// Refuses an allocation that would take the bytes allocated through it, as they were asked for, above a limit.
 ///
-/// It first waits for its buffers that were dropped with a transfer pending.
+/// It first waits for its buffers that were dropped with a transfer pending, and for the runs of the device's dropped graphs.
 pub type Limit<R = AnyResource> = Adaptor<Budget, R>;
 
 impl<R: MemoryResource> Limit<R> {

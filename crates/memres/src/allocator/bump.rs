@@ -105,7 +105,7 @@ impl Bump {
         })
     }
 
-    /// Makes the whole region free again. It blocks only for dropped transfers and graphs that still use the region.
+    /// Makes the whole region free again. It blocks only if it would otherwise fail, for dropped transfers and graphs.
     ///
     /// The first allocation on each stream afterwards is ordered after the work now queued on the streams that used
     /// the region. For device memory that stream waits, and for memory that the CPU can touch, the host.

@@ -2,6 +2,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use memres_driver::CaptureMark;
 
 use super::device_of;
 use super::storage::Storage;
@@ -196,7 +197,8 @@ impl<T: Pod, R: MemoryResource + 'static> DeviceBuffer<T, R> {
     }
 }
 
-/// If one of these fails, the buffer is as it was.
+/// If one of these fails, the buffer is as it was. During a capture, elements from before it are not moved, since they would
+/// be lost until the graph runs: that gives [`DriverError::Capturing`].
 impl<T: Pod, R: MemoryResource + Clone + 'static> DeviceBuffer<T, R> {
     /// A copy in memory from the same resource.
     pub fn try_clone(&self, stream: &Stream) -> Result<Self> {
@@ -210,6 +212,20 @@ impl<T: Pod, R: MemoryResource + Clone + 'static> DeviceBuffer<T, R> {
         crate::copy(self, &mut clone, stream).map(|()| clone)
     }
 
+    fn move_to_capacity(&mut self, capacity: usize, stream: &Stream) -> Result<()> {
+        let start = CaptureMark::now();
+        let check = || match stream.graphs_since(start).iter().all(|graph| self.storage.uses.began_on(graph)) {
+            false if !self.is_empty() => Err(DriverError::Capturing("moving a buffer's elements")),
+            _ => Ok(()),
+        };
+        check()?;
+        let moved = self.clone_with_capacity(capacity, stream)?;
+        // Another thread may have begun a capture meanwhile.
+        check()?;
+        *self = moved;
+        Ok(())
+    }
+
     /// Makes room for exactly `additional` more elements, unless it has it: in place if the resource can.
     pub fn reserve(&mut self, additional: usize, stream: &Stream) -> Result<()> {
         let capacity = self.len.checked_add(additional).ok_or(Error::TooLarge)?;
@@ -217,13 +233,11 @@ impl<T: Pod, R: MemoryResource + Clone + 'static> DeviceBuffer<T, R> {
         if capacity <= self.capacity() || self.storage.grow_in_place(bytes) {
             return Ok(());
         }
-        match self.clone_with_capacity(capacity, stream) {
-            Ok(larger) => *self = larger,
+        match self.move_to_capacity(capacity, stream) {
             // In trying, a pool has gathered its free memory, some of which may lie just after ours.
-            Err(error) if error.is_out_of_memory() && self.storage.grow_in_place(bytes) => {}
-            Err(error) => return Err(error),
+            Err(error) if error.is_out_of_memory() && self.storage.grow_in_place(bytes) => Ok(()),
+            outcome => outcome,
         }
-        Ok(())
     }
 
     /// Makes it `len` elements long. New ones are `value`.
@@ -249,7 +263,7 @@ impl<T: Pod, R: MemoryResource + Clone + 'static> DeviceBuffer<T, R> {
     /// Moves it into a block of just its length.
     pub fn shrink_to_fit(&mut self, stream: &Stream) -> Result<()> {
         if self.storage.block().size() > self.len * size_of::<T>() {
-            *self = self.try_clone(stream)?;
+            self.move_to_capacity(self.len, stream)?;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ pub(crate) use self::job::Job;
 pub use self::pinned_vec::PinnedVec;
 pub use self::registered::{Registered, with_registered};
 pub use self::scalar::DeviceScalar;
-pub(crate) use self::storage::free_after_streams;
+pub(crate) use self::storage::{free_after_streams, with_block};
 pub(crate) use self::uses::{Conflicts, Mode, OpenUse, Uses};
 use crate::{Device, DriverError, Error, MemoryKind, MemoryResource, Result, Stream};
 

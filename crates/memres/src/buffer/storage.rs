@@ -1,7 +1,7 @@
 //! A block, the resource that it goes back to, and the work that it must outlive.
 
 use std::alloc::Layout;
-use std::mem::ManuallyDrop;
+use std::mem::{DropGuard, ManuallyDrop};
 
 use super::Mode;
 use super::uses::{Entry, Uses, Work};
@@ -67,15 +67,16 @@ impl<R: MemoryResource + 'static> Storage<R> {
     }
 
     pub(super) fn grow_in_place(&mut self, bytes: usize) -> bool {
-        let (block, resource) = &mut *self.parts;
-        let old_end = block.address() + block.size();
+        let ((block, resource), uses) = (&mut *self.parts, &self.uses);
+        let old_size = block.size();
+        // Also if a hook panics once it has grown.
+        let mut block = DropGuard::new(block, |block| {
+            if block.size() > old_size {
+                uses.note_use(block.address() + old_size..block.address() + block.size(), &uses.home);
+            }
+        });
         // SAFETY: the block is the resource's, and the sizes are checked.
-        let has_grown =
-            (1..=bytes).contains(&block.size()) && unsafe { resource.grow_in_place(block, bytes, &self.uses.home) };
-        if has_grown {
-            self.uses.note_use(old_end..block.address() + bytes, &self.uses.home);
-        }
-        has_grown
+        (1..=bytes).contains(&old_size) && unsafe { resource.grow_in_place(&mut block, bytes, &uses.home) }
     }
 }
 
@@ -105,6 +106,19 @@ pub(crate) unsafe fn free_after_streams(
     // SAFETY: the caller's promise, since the other streams are entered before the drop.
     let storage = unsafe { Storage::from_parts(block, resource, home) };
     others.iter().for_each(|stream| storage.uses.note_use(0..usize::MAX, stream));
+}
+
+/// Lends `queue` the address of a new block, which lasts as long as the work that it gives `stream`.
+pub(crate) fn with_block(
+    layout: Layout,
+    resource: impl MemoryResource + 'static,
+    stream: &Stream,
+    queue: impl FnOnce(usize) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the block is new, and was allocated on this stream.
+    let storage = unsafe { Storage::from_parts(resource.allocate(layout, stream)?, resource, stream) };
+    let _in_use = storage.uses.begin(0..usize::MAX, Mode::Write, stream)?;
+    queue(storage.block().address())
 }
 
 /// Frees a block behind its outstanding work, with no wait by the host or by any stream of the program's.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use memres_driver::Timeline;
+use memres_driver::{CaptureMark, Timeline};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -143,13 +143,8 @@ impl State {
         self.last_serial
     }
 
-    fn push_closed(&mut self, range: Range<usize>, stream: &Stream) {
-        let timeline = stream.timeline();
-        self.push(
-            range,
-            Mode::Write,
-            Work::Queued { stream: stream.clone(), fence: Some(timeline.late_fence()), timeline },
-        );
+    fn push_closed(&mut self, range: Range<usize>, mode: Mode, stream: &Stream, timeline: Timeline) {
+        self.push(range, mode, Work::Queued { stream: stream.clone(), fence: Some(timeline.late_fence()), timeline });
     }
 
     /// Keeps the entries few, at the price of some needless waits.
@@ -180,7 +175,7 @@ impl Uses {
     /// For when it could not be found out later which timeline `home` stands for.
     #[cold]
     fn with_allocation_entered(self) -> Self {
-        self.state().lock().push_closed(0..usize::MAX, &self.home);
+        self.state().lock().push_closed(0..usize::MAX, Mode::Write, &self.home, self.home.timeline());
         Self { is_active: AtomicBool::new(true), ..self }
     }
 
@@ -195,9 +190,7 @@ impl Uses {
                 // Host code will have to wait for the first stream, which a capture could keep it from fencing by then.
                 state.is_shared = true;
             } else {
-                let timeline = self.home.uncaptured_timeline();
-                let work = Work::Queued { stream: self.home.clone(), fence: Some(timeline.late_fence()), timeline };
-                state.push(0..usize::MAX, Mode::Write, work);
+                state.push_closed(0..usize::MAX, Mode::Write, &self.home, self.home.uncaptured_timeline());
             }
             self.is_active.store(true, Ordering::Release);
         }
@@ -207,7 +200,7 @@ impl Uses {
 
     /// Notes that the work now on `stream` writes `range`, without ordering it after any other.
     pub(super) fn note_use(&self, range: Range<usize>, stream: &Stream) {
-        self.lock().push_closed(range, stream);
+        self.lock().push_closed(range, Mode::Write, stream, stream.timeline());
     }
 
     /// Records the outstanding fences now, because other streams are about to share the buffer.
@@ -233,7 +226,7 @@ impl Uses {
 
     /// Makes `stream` wait for the work that conflicts with a use, and opens an entry for it.
     pub(crate) fn begin(&self, range: Range<usize>, mode: Mode, stream: &Stream) -> Result<OpenUse<'_>> {
-        let timeline = stream.timeline();
+        let (opened, timeline) = (CaptureMark::now(), stream.timeline());
         let mut state = self.lock();
         let conflicts = Self::conflicts(&state, &range, mode, Some(&timeline));
         let mut awaited = SmallVec::<u64, 4>::new();
@@ -254,7 +247,7 @@ impl Uses {
             !(is_before && entry.is_within(&range) && (mode == Mode::Write || entry.mode == Mode::Read))
         });
         let serial = state.push(range, mode, Work::Queued { stream: stream.clone(), timeline, fence: None });
-        Ok(OpenUse { uses: self, serial })
+        Ok(OpenUse { uses: self, serial, opened })
     }
 
     /// Enters the job that `submit` puts in `line`, which must first wait for the conflicts that it is given.
@@ -316,6 +309,11 @@ impl Uses {
         Some(entries)
     }
 
+    /// Whether the memory was allocated on `timeline`.
+    pub(super) fn began_on(&self, timeline: &Timeline) -> bool {
+        self.lock().first_timeline == Some(timeline.key().id)
+    }
+
     pub(super) fn is_held_by_graph(&self) -> bool {
         let is_graph = |timeline: &&Timeline| timeline.is_graph();
         let graphs: Vec<_> = self.lock().entries.iter().filter_map(Entry::timeline).filter(is_graph).cloned().collect();
@@ -337,6 +335,22 @@ impl Conflicts {
 pub(crate) struct OpenUse<'a> {
     uses: &'a Uses,
     serial: u64,
+    opened: CaptureMark,
+}
+
+impl OpenUse<'_> {
+    /// Enters the other timelines that its work may have gone to, since captures began or ended while it was open.
+    #[cold]
+    fn follow_captures(&self, Entry { range, mode, work, .. }: Entry) {
+        let Work::Queued { stream, timeline, .. } = work else { return };
+        let mut others = stream.graphs_since(self.opened);
+        if timeline.is_graph() && stream.timeline() != timeline {
+            others.push(stream.uncaptured_timeline());
+        }
+        for other in others.into_iter().filter(|other| *other != timeline) {
+            self.uses.lock().push_closed(range.clone(), mode, &stream, other);
+        }
+    }
 }
 
 impl Drop for OpenUse<'_> {
@@ -350,6 +364,7 @@ impl Drop for OpenUse<'_> {
         entry.serial = serial;
         let fence = fence.insert(timeline.late_fence());
         let to_record = (is_shared || timeline.is_host()).then(|| fence.clone());
+        let unsteady = (timeline.is_graph() || !self.opened.is_current()).then(|| entry.clone());
         let is_crowded = state.entries.len() > MAX_ENTRIES;
         let closed = state.entries.iter().take_while(|_| is_crowded).filter(|entry| entry.closed_on().is_some());
         let to_query: Vec<Fence> = closed.filter_map(Entry::fence).collect();
@@ -359,6 +374,7 @@ impl Drop for OpenUse<'_> {
         let is_still_crowded = state.entries.len() > MAX_ENTRIES / 2;
         drop(state);
         to_record.inspect(Fence::record);
+        unsteady.into_iter().for_each(|entry| self.follow_captures(entry));
         // Streams that come and go are forgotten once their work is seen to be done.
         to_query.iter().take_while(|_| is_still_crowded).for_each(|fence| drop(fence.query()));
     }

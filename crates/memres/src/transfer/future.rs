@@ -110,7 +110,9 @@ impl<H: Send + 'static> Transfer<H> {
     }
 
     /// Blocks until the copy is done, and gives the host memory back.
-    #[expect(clippy::missing_panics_doc, reason = "only a finished future has no host memory")]
+    ///
+    /// # Panics
+    /// If it has been polled to completion, which gave the host memory back.
     pub fn wait(mut self) -> Result<H, Rejected<H>> {
         self.finish().expect("a transfer was waited for after it had been awaited")
     }

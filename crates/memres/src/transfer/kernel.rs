@@ -3,6 +3,7 @@
 use memres_driver::RawKernel;
 use memres_kernel::{KERNELS, Launch, PTX, Side, Strided};
 
+use crate::buffer::with_block;
 use crate::device_state::DeviceState;
 use crate::sim::{self, Access};
 use crate::view::Memory;
@@ -72,12 +73,10 @@ pub(super) fn with_list<T: Copy>(
     stream: &Stream,
     queue: impl FnOnce(usize) -> Result<()>,
 ) -> Result<()> {
-    let pinned = Current::pinned(device).get()?;
-    let block = pinned.allocate(crate::layout(size_of_val(items))?, stream)?;
-    // SAFETY: the block is new, pinned, aligned and large enough.
-    unsafe { block.as_ptr().cast::<T>().copy_from_nonoverlapping(items.as_ptr(), items.len()) };
-    let outcome = queue(block.address());
-    // SAFETY: only the work just queued on this stream uses it.
-    unsafe { pinned.deallocate(block, stream) };
-    outcome
+    let (layout, pinned) = (crate::layout(size_of_val(items))?, Current::pinned(device).get()?);
+    with_block(layout, pinned, stream, |address| {
+        // SAFETY: the block is new, pinned, aligned and large enough.
+        unsafe { (address as *mut T).copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+        queue(address)
+    })
 }
