@@ -110,18 +110,22 @@ on_both_back_ends! {
     }
 
     fn the_cpu_waits_for_a_use_that_outlasts_the_capture_in_which_it_began(rig) {
-        let [stream] = rig.streams();
-        let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
-        let (_graph, in_use) = stream.capture(|| host.on_mut(&stream)).unwrap();
-        let _stalled = brief_stall(&stream);
-        // SAFETY: the guard lends the memory to the stream.
-        unsafe { stream.fill_raw(in_use.address(), 7, KIB) }.unwrap();
-        drop(in_use);
-        assert_eq!(host[..], [7; KIB]);
+        for is_forgotten in [false, true] {
+            let [stream] = rig.streams();
+            let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
+            let (_graph, in_use) = stream.capture(|| host.on_mut(&stream)).unwrap();
+            let _stalled = brief_stall(&stream);
+            // SAFETY: the guard lends the memory to the stream.
+            unsafe { stream.fill_raw(in_use.address(), 7, KIB) }.unwrap();
+            if is_forgotten { std::mem::forget(in_use) } else { drop(in_use) }
+            let later = (!is_forgotten).then(|| stall(&stream));
+            assert_eq!(host[..], [7; KIB]);
+            assert!(later.is_none_or(|later| !later.has_timed_out()));
+        }
     }
 
     fn a_capture_moves_only_the_buffers_that_it_made(rig) {
-        let [stream] = rig.streams();
+        let [stream, joined] = rig.streams();
         let mut older = DeviceBuffer::filled(KIB, 5u32, &stream).unwrap();
         older.truncate(4);
         let captured = stream.capture(|| {
@@ -129,7 +133,10 @@ on_both_back_ends! {
             assert_matches!(older.resize(16 * MIB, 0, &stream), Err(Error::Driver(DriverError::Capturing(_))));
             let mut own = DeviceBuffer::filled(KIB, 6u32, &stream)?;
             own.truncate(4);
-            own.shrink_to_fit(&stream).map(|()| own)
+            joined.wait_for(&stream)?;
+            own.shrink_to_fit(&joined)?;
+            stream.wait_for(&joined)?;
+            Ok::<_, Error>(own)
         });
         let (graph, own) = captured.unwrap();
         assert_eq!(older.to_vec(&stream).unwrap(), [5; 4]);

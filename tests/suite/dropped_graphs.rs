@@ -89,16 +89,24 @@ on_both_back_ends! {
     }
 
     fn a_lender_that_is_dropped_first_keeps_its_blocks_and_then_frees_them(rig) {
-        let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
+        let (pool, [stream, other]) = (rig.stack("pool(device)"), rig.streams());
         for keeps_pool in [true, false] {
             let lender = Arc::new(Lender::new(if keeps_pool { pool.clone() } else { rig.stack("pool(device)") }));
             let mut buffer = DeviceBuffer::filled_in(KIB, 1u8, &stream, lender.clone()).unwrap();
             lender.expose(buffer.on(&stream).unwrap().address());
+            stream.synchronize().unwrap();
             let (graph, ()) = stream.capture(|| buffer.fill(2, &stream).map(|()| drop(buffer))).unwrap();
+            let parked = take(&*lender, 6 * MIB, &stream).unwrap();
+            lender.expose(parked.address());
+            give(&*lender, parked, &stream);
             drop(lender);
-            rig.device.synchronize().unwrap();
+            assert!(pool.usage().live <= KIB);
             launch(&graph, &stream);
+            let stalled = stall(&other);
             drop(graph);
+            stream.synchronize().unwrap();
+            assert!(!stalled.has_timed_out());
+            drop(stalled);
             pool.trim().unwrap();
             assert_eq!((stream.synchronize(), pool.reserved_bytes()), (Ok(()), 0));
         }

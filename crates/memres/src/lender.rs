@@ -91,17 +91,9 @@ impl Parked {
 
 impl Drop for Parked {
     fn drop(&mut self) {
-        if self.blocks.is_empty() {
-            return;
-        }
-        match wait_for_devices(&self.upstream) {
-            // SAFETY: their uses are done.
-            Ok(()) => {
-                self.blocks.drain(..).for_each(|(block, _)| unsafe { self.upstream.deallocate(block, &Stream::NONE) })
-            }
-            // Work may still be using the blocks.
-            Err(error) if !error.is_fatal() => std::mem::forget(self.upstream.clone()),
-            Err(_) => {}
+        for (block, _) in self.blocks.drain(..) {
+            // SAFETY: its graph is gone, and the lender waited for its other uses when it was dropped.
+            unsafe { self.upstream.deallocate(block, &Stream::NONE) };
         }
     }
 }
@@ -299,8 +291,11 @@ findable!(Lender);
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        if self.origin.is_inherited() {
-            // Another thread may have been changing the list at the fork.
+        let is_held_by_graph = Arc::strong_count(&self.parked) > 1;
+        let waited =
+            self.reclaim().and_then(|_| if is_held_by_graph { wait_for_devices(&self.upstream) } else { Ok(()) });
+        if waited.is_err_and(|error| !error.is_fatal()) {
+            // Work may still be using the blocks.
             std::mem::forget(self.parked.clone());
         }
     }

@@ -214,7 +214,7 @@ impl<T: Pod, R: MemoryResource + Clone + 'static> DeviceBuffer<T, R> {
 
     fn move_to_capacity(&mut self, capacity: usize, stream: &Stream) -> Result<()> {
         let start = CaptureMark::now();
-        let check = || match stream.graphs_since(start).iter().all(|graph| self.storage.uses.began_on(graph)) {
+        let check = || match stream.graphs_since(start).is_empty() || self.storage.uses.began_in_capture_of(stream) {
             false if !self.is_empty() => Err(DriverError::Capturing("moving a buffer's elements")),
             _ => Ok(()),
         };

@@ -91,10 +91,14 @@ impl Entry {
         match &self.work {
             Work::Job(job, _) => job.wait(),
             Work::Queued { timeline, .. } if timeline == own => {}
-            Work::Queued { stream: theirs, timeline, .. } if timeline.is_graph() => {
+            Work::Queued { stream: theirs, timeline, fence } if timeline.is_graph() => {
                 // Whoever launches a graph orders it with other work. Only within one capture is that our task.
-                if theirs.timeline() == *timeline && theirs.capture_id() == stream.capture_id() {
+                let goes_on = theirs.timeline() == *timeline;
+                if goes_on && theirs.capture_id() == stream.capture_id() {
                     stream.wait_for(theirs)?;
+                } else if !goes_on && fence.is_none() {
+                    // The use is still open, and its work since the capture really runs.
+                    stream.wait_for_uncaptured(theirs)?;
                 }
                 return Ok(false);
             }
@@ -131,6 +135,7 @@ struct State {
     /// a late one would also cover the stream's later work, and so serialise a pipeline.
     is_shared: bool,
     first_timeline: Option<u64>,
+    first_capture: Option<u64>,
 }
 
 impl State {
@@ -175,7 +180,10 @@ impl Uses {
     /// For when it could not be found out later which timeline `home` stands for.
     #[cold]
     fn with_allocation_entered(self) -> Self {
-        self.state().lock().push_closed(0..usize::MAX, Mode::Write, &self.home, self.home.timeline());
+        let mut state = self.state().lock();
+        state.first_capture = self.home.capture_id();
+        state.push_closed(0..usize::MAX, Mode::Write, &self.home, self.home.timeline());
+        drop(state);
         Self { is_active: AtomicBool::new(true), ..self }
     }
 
@@ -309,9 +317,9 @@ impl Uses {
         Some(entries)
     }
 
-    /// Whether the memory was allocated on `timeline`.
-    pub(super) fn began_on(&self, timeline: &Timeline) -> bool {
-        self.lock().first_timeline == Some(timeline.key().id)
+    /// Whether the memory was allocated during the capture that `stream` is in.
+    pub(super) fn began_in_capture_of(&self, stream: &Stream) -> bool {
+        stream.capture_id().is_some_and(|id| self.lock().first_capture == Some(id))
     }
 
     pub(super) fn is_held_by_graph(&self) -> bool {
@@ -349,6 +357,7 @@ impl OpenUse<'_> {
         }
         for other in others.into_iter().filter(|other| *other != timeline) {
             self.uses.lock().push_closed(range.clone(), mode, &stream, other);
+            self.uses.expect_sharing();
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What `Pool` and `Arena` share: the hot path, trimming and teardown.
 
 use std::alloc::Layout;
+use std::mem::DropGuard;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -174,9 +175,9 @@ impl Engine {
             return Ok(0);
         }
         self.trims.fetch_add(1, Ordering::SeqCst);
-        let released = self.with_memory_in_hand(|| self.release(0..=usize::MAX));
-        self.trims.fetch_sub(1, Ordering::SeqCst);
-        let released = released?;
+        let trimming = DropGuard::new(&self.trims, |trims| _ = trims.fetch_sub(1, Ordering::SeqCst));
+        let released = self.with_memory_in_hand(|| self.release(0..=usize::MAX))?;
+        drop(trimming);
         self.unreserve();
         // What we release to another pool, that one releases too, and a layer beneath may have padded it.
         Ok(released.max(self.upstream.trim()?).max(before.saturating_sub(self.upstream.reserved_bytes())))

@@ -1,6 +1,7 @@
 //! What happens when a lane has no fit: clean memory, growth, a wait on the stream, remapping, and only then an error.
 
 use std::alloc::Layout;
+use std::mem::DropGuard;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -118,9 +119,9 @@ impl Engine {
     /// Runs work that may take free memory out of the ledger, so that a request which fails meanwhile tries again.
     pub(super) fn with_memory_in_hand<T>(&self, work: impl FnOnce() -> T) -> T {
         self.misses_begun.fetch_add(1, Ordering::SeqCst);
-        let outcome = work();
-        self.misses_ended.fetch_add(1, Ordering::SeqCst);
-        outcome
+        // A hook beneath may panic.
+        let _ends = DropGuard::new(&self.misses_ended, |ended| _ = ended.fetch_add(1, Ordering::SeqCst));
+        work()
     }
 
     fn gather(&self, request: &mut Request) -> Result<usize> {
