@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs memres beside the driver, RMM, PyTorch and CuPy, in about 20 minutes. Needs a GPU, g++, a CUDA toolkit, and
+# Runs memres beside the driver, RMM, PyTorch and CuPy, in about 30 minutes. Needs a GPU, g++, a CUDA toolkit, and
 #   pip install . torch torchvision transformers cupy-cuda13x rmm-cu13
 # Usage: benches/beside-peers.sh [TRACE.csv.gz...]     ONLY=REGEX keeps the matching rows of allocators.
 set -euo pipefail

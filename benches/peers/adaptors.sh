@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Times each allocator, adaptor and source beside RMM's, with 1 and 16 threads. It takes one to two minutes.
+# Times each allocator, adaptor and source beside RMM's, with 1 and 16 threads. It takes four minutes.
 # Usage: MEMRES_LIB=libmemres.so [CLOSURES_LIB=libmemres_closures.so] adaptors.sh BUILD_DIR     ONLY=REGEX as in run.sh.
 # CLOSURES_LIB is the library from `cargo build --release -p memres-closures`.
 set -uo pipefail
