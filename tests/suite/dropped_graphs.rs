@@ -30,7 +30,7 @@ on_both_back_ends! {
     fn a_request_waits_for_the_last_run(rig) {
         for description in TIGHT {
             let (resource, [captured, running]) = (rig.stack(description), rig.streams());
-            let graph = with_a_temporary(&rig, &resource, &captured);
+            let graph = with_a_temporary(rig, &resource, &captured);
             let _stalled = brief_stall(&running);
             launch(&graph, &running);
             drop(graph);
@@ -55,7 +55,7 @@ on_both_back_ends! {
     fn one_trim_gives_all_of_it_back(rig) {
         for description in ["device", "async", "pinned", "pool(device)", "guard(pool(device))", "pool(pool(device))"] {
             let (resource, [captured, running]) = (rig.stack(description), rig.streams());
-            let graph = with_a_temporary(&rig, &resource, &captured);
+            let graph = with_a_temporary(rig, &resource, &captured);
             let _stalled = brief_stall(&running);
             launch(&graph, &running);
             drop(graph);
@@ -65,7 +65,7 @@ on_both_back_ends! {
 
     fn it_is_kept_while_a_run_on_any_stream_is_pending(rig) {
         let (pool, streams) = (rig.stack("pool(device)"), rig.streams::<12>());
-        let graph = with_a_temporary(&rig, &pool, &streams[0]);
+        let graph = with_a_temporary(rig, &pool, &streams[0]);
         let stalled = stall(&streams[0]);
         for pair in streams.windows(2) {
             launch(&graph, &pair[0]);
@@ -80,7 +80,7 @@ on_both_back_ends! {
 
     fn what_follows_its_last_run_is_not_waited_for(rig) {
         let (pool, [captured, running]) = (rig.stack("pool(device)"), rig.streams());
-        let (graph, full) = (with_a_temporary(&rig, &pool, &captured), rig.stack("limit(pool(device), max=1MiB)"));
+        let (graph, full) = (with_a_temporary(rig, &pool, &captured), rig.stack("limit(pool(device), max=1MiB)"));
         let _all = DeviceBuffer::<u8>::zeroed_in(MIB, &captured, full.clone()).unwrap();
         launch(&graph, &running);
         let stalled = stall(&running);

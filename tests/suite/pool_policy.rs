@@ -444,3 +444,30 @@ fn a_pool_with_an_initial_size_keeps_its_holes_mapped() {
     let _larger = take(&pool, 1002 * MIB, &rig.device.new_stream().unwrap()).unwrap();
     assert_eq!(rig.simulator().calls(Call::Unmap), 0);
 }
+
+#[test]
+fn a_first_large_block_is_mapped_in_large_pages() {
+    let (_rig, pool, [stream]) = pool_with_streams("pool(stats(device))");
+    let _kept = take(&pool, GIB, &stream).unwrap();
+    assert_eq!(pool.find::<memres::Statistics>().unwrap().snapshot().current_count, 64);
+}
+
+#[test]
+fn a_full_pool_moves_only_the_pages_that_a_request_needs() {
+    let (_rig, pool, [stream]) = pool_with_streams("pool(device, max=64MiB)");
+    let every_other = take_many(&pool, 32, 2 * MIB, &stream).into_iter().step_by(2).collect();
+    give_all(&pool, every_other, &stream);
+    let _kept = take(&pool, 4 * MIB, &stream).unwrap();
+    assert_eq!(pool.reserved_bytes(), 64 * MIB);
+}
+
+#[test]
+fn growth_stays_exact_after_a_refusal_while_there_is_little_room() {
+    let (rig, pool, [stream]) = pool_with_streams("pool(device)");
+    let (_most, rival) = (take(&pool, 50 * GIB, &stream).unwrap(), rig.stack("device"));
+    let [_kept, rest] = [29, 1].map(|gib| take(&rival, gib * GIB, &stream).unwrap());
+    assert!(take(&pool, 2 * MIB, &stream).unwrap_err().is_out_of_memory());
+    give(&rival, rest, &stream);
+    let growth = [(); 2].map(|()| take(&pool, 2 * MIB, &stream).map(|_| pool.reserved_bytes() - 50 * GIB).unwrap());
+    assert_eq!(growth, [2 * MIB, 4 * MIB]);
+}
