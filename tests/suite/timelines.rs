@@ -195,10 +195,21 @@ fn deferred_actions_run_once_and_finishing_waits_only_for_their_owners() {
     defer(1, vec![ours.fence()], counting(&our_runs));
     defer(2, vec![ours.fence(), theirs.fence()], counting(&their_runs));
     rig.device.finish_deferred(Some(1));
-    assert!(rig.device.has_deferred() && runs() == [1, 0] && !long.has_timed_out());
+    assert!(runs() == [1, 0] && !long.has_timed_out());
     drop(long);
     rig.device.finish_deferred(None);
-    assert!(!rig.device.has_deferred() && runs() == [1, 1]);
+    assert_eq!(runs(), [1, 1]);
+}
+
+#[test]
+fn a_watch_finishes_deferred_actions_and_tells_of_those_that_ran_without_it() {
+    let rig = rig();
+    let ([stream], runs) = (rig.streams(), Arc::<AtomicUsize>::default());
+    let (before, _brief) = (rig.device.watch_deferred(), brief_stall(&stream));
+    defer(1, vec![stream.fence()], counting(&runs));
+    let overtaken = rig.device.watch_deferred();
+    assert!(before() && runs.load(Ordering::SeqCst) == 1);
+    assert!(overtaken() && !rig.device.watch_deferred()());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::raw_stream::OwnCapture;
-use crate::{Stream, Timeline};
+use crate::{Stream, Timeline, push_pruning};
 
 /// How often any stream has entered a capture through memres.
 static ENTRIES: AtomicU64 = AtomicU64::new(0);
@@ -31,15 +31,10 @@ impl Stream {
     pub(crate) fn note_capture(&self) {
         let graph = self.timeline();
         self.with_queue(|queue| {
-            queue.captures_entered.fetch_add(1, Ordering::SeqCst);
             let mut graphs = queue.graphs.lock();
             graphs.pop_if(|(_, last)| *last == graph);
-            if graphs.len() == graphs.capacity() {
-                graphs.retain(|(_, earlier)| earlier.is_live_graph());
-                let live = graphs.len();
-                graphs.reserve(live);
-            }
-            graphs.push((CaptureMark(ENTRIES.fetch_add(1, Ordering::SeqCst) + 1), graph.clone()));
+            let entered = CaptureMark(ENTRIES.fetch_add(1, Ordering::SeqCst) + 1);
+            push_pruning(&mut graphs, (entered, graph.clone()), |(_, earlier)| earlier.is_live_graph());
         });
     }
 

@@ -204,10 +204,14 @@ impl Device {
         }
     }
 
-    /// Whether any deferred action is yet to end. Ask before a call that may need one: another thread may run it at any time.
+    /// To be called before an attempt that may need a deferred action, which another thread may run at any time.
+    ///
+    /// The result finishes those actions, and says whether there have been any, so that another attempt may succeed.
     #[doc(hidden)]
-    pub fn has_deferred(&self) -> bool {
-        !self.shared.context.backlog.is_empty()
+    pub fn watch_deferred(&self) -> impl FnOnce() -> bool {
+        let backlog = &self.shared.context.backlog;
+        let was_empty = backlog.is_empty();
+        move || (!was_empty || !backlog.is_empty()).then(|| self.finish_deferred(None)).is_some()
     }
 
     /// Waits for the runs of dropped graphs, and then for the deferred actions of `owner`, or of everyone, except those

@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 
 use crate::defer::{DROPPED_GRAPH, defer};
 use crate::raw_stream::OwnCapture;
-use crate::{Device, DriverError, Fence, RawGraph, Result, Stream};
+use crate::{Device, DriverError, Fence, RawGraph, Result, Stream, push_pruning};
 
 /// What keeps a captured timeline going. The driver drops it some time after the graph's last run, which cannot be waited
 /// for, so a [`Graph`] empties it first.
@@ -30,6 +30,8 @@ impl Graph {
     /// # Safety
     /// The run does not overlap any conflicting access to the memory that the graph uses, and that memory is still
     /// allocated. The graph itself keeps the containers that it uses, and blocks allocated or freed during its capture.
+    /// The exception is a container under a guard from before the capture, if that guard is forgotten, or if its stream
+    /// entered the capture through another runtime or another wrapper.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         let raw = stream.raw_for(&self.device, "launching a graph")?;
         // SAFETY: the caller's promise.
@@ -44,12 +46,7 @@ impl Graph {
         // Made under the lock, so that it never replaces a later one.
         let run = stream.uncaptured_timeline().fence();
         runs.retain(|earlier| earlier.timeline() != run.timeline());
-        if runs.len() == runs.capacity() {
-            runs.retain(|earlier| earlier.query() != Ok(true));
-            let pending = runs.len();
-            runs.reserve(pending);
-        }
-        runs.push(run);
+        push_pruning(&mut runs, run, |earlier| earlier.query() != Ok(true));
     }
 }
 

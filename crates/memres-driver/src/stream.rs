@@ -137,8 +137,6 @@ impl Stream {
                     let recorded = driver.event_record(&event, &theirs.raw);
                     let waited = recorded.and_then(|()| own.device.driver().stream_wait(raw, &event));
                     driver.event_destroy(event);
-                    // Counted in this step, which the capture's end has to wait for.
-                    self.with_queue(|queue| queue.captures_entered.fetch_add(1, Ordering::SeqCst));
                     waited
                 };
                 while self.try_enter_capture(join)?.is_none() {}
@@ -163,7 +161,9 @@ impl Stream {
     pub(crate) fn try_enter_capture<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         let handle = self.0.as_ref().ok_or(DriverError::NoStream("capturing"))?;
         let is_non_blocking = matches!((&handle.order, &handle.owner), (Order::Own(_), Owner::Us | Owner::Cudarc(_)));
-        handle.raw.try_enter_capture(!is_non_blocking, calls).transpose()
+        // Counted in this step, which the capture's end has to wait for.
+        let count = |_: &T| _ = handle.with_queue(|queue| queue.captures_entered.fetch_add(1, Ordering::SeqCst));
+        handle.raw.try_enter_capture(!is_non_blocking, || calls().inspect(count)).transpose()
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
-use memres_driver::Origin;
+use memres_driver::{Origin, push_pruning};
 use parking_lot::Mutex;
 
 use crate::buffer::Job;
@@ -88,11 +88,7 @@ impl LateFrees {
 
     fn add(&self, promise: &Promise) {
         let State { open, ever_made } = &mut *self.0.lock();
-        if open.len() == open.capacity() {
-            open.retain(|earlier| !earlier.is_done());
-            open.reserve(open.len());
-        }
-        open.push(promise.0.clone());
+        push_pruning(open, promise.0.clone(), |earlier| !earlier.is_done());
         *ever_made += 1;
     }
 

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod device;
+mod entry;
 mod host;
 mod job;
 mod pinned_vec;
@@ -12,13 +13,14 @@ mod uses;
 
 pub use self::allocator::HostAllocator;
 pub use self::device::DeviceBuffer;
+pub(crate) use self::entry::Mode;
 pub use self::host::HostBuffer;
 pub(crate) use self::job::Job;
 pub use self::pinned_vec::PinnedVec;
 pub use self::registered::{Registered, with_registered};
 pub use self::scalar::DeviceScalar;
 pub(crate) use self::storage::{free_after_streams, with_block};
-pub(crate) use self::uses::{Conflicts, Mode, OpenUse, Uses};
+pub(crate) use self::uses::{Conflicts, OpenUse, Uses};
 use crate::{Device, DriverError, Error, MemoryKind, MemoryResource, Result, Stream};
 
 /// The device whose current resource a call on `stream` uses.

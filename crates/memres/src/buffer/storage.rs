@@ -4,7 +4,8 @@ use std::alloc::Layout;
 use std::mem::{DropGuard, ManuallyDrop};
 
 use super::Mode;
-use super::uses::{Entry, Uses, Work};
+use super::entry::{Entry, Work};
+use super::uses::Uses;
 use crate::late_frees::{DROPPED_BUFFER, Promise};
 use crate::view::{Memory, Owner};
 use crate::{Block, Device, DriverError, Error, Fence, MemoryResource, Result, Stream};
@@ -17,7 +18,12 @@ pub(super) struct Storage<R: MemoryResource + 'static> {
 impl<R: MemoryResource + 'static> Storage<R> {
     #[inline]
     pub(super) fn allocate<T>(capacity: usize, stream: &Stream, resource: R) -> Result<Self> {
-        let block = resource.allocate(Layout::array::<T>(capacity).map_err(|_| Error::TooLarge)?, stream)?;
+        Self::with_layout(Layout::array::<T>(capacity).map_err(|_| Error::TooLarge)?, stream, resource)
+    }
+
+    #[inline]
+    fn with_layout(layout: Layout, stream: &Stream, resource: R) -> Result<Self> {
+        let block = resource.allocate(layout, stream)?;
         // SAFETY: the block is new, and was allocated on this stream.
         Ok(unsafe { Self::from_parts(block, resource, stream) })
     }
@@ -115,8 +121,7 @@ pub(crate) fn with_block(
     stream: &Stream,
     queue: impl FnOnce(usize) -> Result<()>,
 ) -> Result<()> {
-    // SAFETY: the block is new, and was allocated on this stream.
-    let storage = unsafe { Storage::from_parts(resource.allocate(layout, stream)?, resource, stream) };
+    let storage = Storage::with_layout(layout, stream, resource)?;
     let _in_use = storage.uses.begin(0..usize::MAX, Mode::Write, stream)?;
     queue(storage.block().address())
 }

@@ -167,12 +167,8 @@ impl Engine {
             2 * (ledger.seals.len() + ledger.tenants.len()) + 16
         };
         // Dropped graphs, and the frees that no stream could carry, may be holding our bytes.
-        let mut device = self.upstream.device().or(request.stream.device());
-        let had_deferred = device.is_some_and(Device::has_deferred);
-        let mut finish_deferred = || {
-            let device = device.take().filter(|device| had_deferred || device.has_deferred());
-            device.map(|device| device.finish_deferred(None)).is_some()
-        };
+        let mut deferred = self.upstream.device().or(request.stream.device()).map(Device::watch_deferred);
+        let mut finish_deferred = || deferred.take().is_some_and(|finish| finish());
         loop {
             self.settle();
             return_if_served!(self.take_clean(request, true));

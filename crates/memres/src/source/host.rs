@@ -2,7 +2,6 @@ use std::alloc::{self, Layout};
 use std::sync::Arc;
 
 use super::tally::{Tally, note_capture, take_graph_fence};
-use crate::late_frees::finish_drops;
 use crate::{Block, Error, Identity, MemoryKind, MemoryResource, Result, Stream, Usage};
 
 /// Ordinary host memory from Rust's global allocator, at any alignment. It needs no device.
@@ -61,9 +60,7 @@ unsafe impl MemoryResource for HostResource {
     }
 
     fn trim(&self) -> Result<usize> {
-        let before = self.reserved_bytes();
-        finish_drops(self);
-        Ok(self.0.finish_frees().max(before.saturating_sub(self.reserved_bytes())))
+        Ok(self.0.trim(self))
     }
 
     fn identity(&self) -> Identity {

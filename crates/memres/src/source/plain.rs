@@ -7,7 +7,6 @@ use memres_driver::{Space, code};
 
 use super::huge_pages;
 use super::tally::{Tally, check_alignment, note_capture, take_graph_fence, with_retry};
-use crate::late_frees::finish_drops;
 use crate::{Block, Device, DriverError, Error, Identity, MemoryKind, MemoryResource, Pages, Result, Stream, Usage};
 
 /// Finding out by trying that so much cannot be mapped would take longer than asking first.
@@ -170,9 +169,7 @@ macro_rules! plain_sources {
             }
 
             fn trim(&self) -> Result<usize> {
-                let before = self.reserved_bytes();
-                finish_drops(self);
-                Ok(self.0.tally.finish_frees().max(before.saturating_sub(self.reserved_bytes())))
+                Ok(self.0.tally.trim(self))
             }
 
             fn identity(&self) -> Identity {

@@ -7,8 +7,8 @@ use dashmap::DashMap;
 use memres_driver::Timeline;
 use parking_lot::Mutex;
 
-use crate::late_frees::LateFrees;
-use crate::{Block, Device, DriverError, Error, Fence, MIN_ALIGN, MemoryKind, Result, Stream, Usage};
+use crate::late_frees::{LateFrees, finish_drops};
+use crate::{Block, Device, DriverError, Error, Fence, MIN_ALIGN, MemoryKind, MemoryResource, Result, Stream, Usage};
 
 /// The blocks that were allocated during a capture, by address. Any equal source may be the one to free them.
 static IN_GRAPHS: LazyLock<DashMap<usize, Timeline>> = LazyLock::new(DashMap::new);
@@ -101,6 +101,13 @@ impl Tally {
         before.saturating_sub(self.pending.load(Ordering::Acquire))
     }
 
+    /// The whole trim of `source`, whose tally this is, if it keeps nothing for reuse.
+    pub(super) fn trim(self: &Arc<Self>, source: &dyn MemoryResource) -> usize {
+        let before = self.usage().held();
+        finish_drops(source);
+        self.finish_frees().max(before.saturating_sub(self.usage().held()))
+    }
+
     fn owner(self: &Arc<Self>) -> usize {
         Arc::as_ptr(self).addr()
     }
@@ -114,12 +121,9 @@ pub(super) fn with_retry<T>(
     call: impl Fn() -> Result<T, DriverError>,
 ) -> Result<T> {
     device.run_deferred();
-    let after_deferred = || match (device.has_deferred(), call()) {
-        (had_deferred, Err(error)) if error.is_out_of_memory() && (had_deferred || device.has_deferred()) => {
-            device.finish_deferred(None);
-            call()
-        }
-        (_, outcome) => outcome,
+    let after_deferred = || {
+        let finish_deferred = device.watch_deferred();
+        call().or_else(|error| if error.is_out_of_memory() && finish_deferred() { call() } else { Err(error) })
     };
     let mut outcome = after_deferred();
     if outcome.as_ref().is_err_and(DriverError::is_out_of_memory) {
