@@ -54,7 +54,7 @@ on_both_back_ends! {
             drop(buffer);
             DeviceBuffer::filled_in(4 * MIB, 2u8, &stream, pool).unwrap()
         };
-        let next = thread::scope(|scope| scope.spawn(reuse).join().unwrap());
+        let next = on_another_thread(reuse);
         assert_all(&next, 2);
         assert_all(&copy, 1);
     }
@@ -161,7 +161,7 @@ on_both_back_ends! {
         // SAFETY: the block is used only through this view, which never reads it, and is freed last.
         let mut foreign = unsafe { ForeignMut::from_raw_parts(block.as_ptr(), KIB, block.kind(), &owner) }.unwrap();
         assert!(foreign.on_mut(&owner).is_ok() && matches!(foreign.on_mut(&other), Err(Error::Invalid(_))));
-        let elsewhere = thread::scope(|scope| scope.spawn(|| foreign.fill(1, &other)).join().unwrap());
+        let elsewhere = on_another_thread(|| foreign.fill(1, &other));
         assert_matches!(elsewhere, Err(Error::Invalid(_)));
         give(&theirs, block, &owner);
     }

@@ -124,6 +124,53 @@ on_both_back_ends! {
         }
     }
 
+    fn a_use_of_one_threads_default_stream_keeps_its_buffer_for_a_graph_when_another_drops_it(rig) {
+        let (pool, stream) = (rig.stack("pool(device)"), rig.device.per_thread_stream());
+        let mut buffer = DeviceBuffer::<u8>::zeroed_in(KIB, &stream, pool.clone()).unwrap();
+        let (in_use, graph) = on_another_thread(|| {
+            let in_use = DeviceBuffer::on_mut(&mut buffer, &stream).unwrap();
+            // SAFETY: the guard lends the memory to the stream.
+            let (graph, ()) = stream.capture(|| unsafe { stream.fill_raw(in_use.address(), 7, KIB) }).unwrap();
+            (in_use, graph)
+        });
+        drop(in_use);
+        drop(buffer);
+        pool.trim().unwrap();
+        let other = DeviceBuffer::filled_in(KIB, 1u8, &stream, pool.clone()).unwrap();
+        // SAFETY: the graph keeps the buffer that it uses.
+        unsafe { graph.launch(&stream) }.unwrap();
+        assert_eq!(other.to_vec(&stream).unwrap(), [1; KIB]);
+    }
+
+    fn another_thread_waits_for_a_use_that_outlasts_its_capture_on_a_default_stream(rig) {
+        for is_forgotten in [false, true] {
+            let stream = rig.device.per_thread_stream();
+            let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
+            let (_graph, in_use) = stream.capture(|| host.on_mut(&stream)).unwrap();
+            let _stalled = brief_stall(&stream);
+            // SAFETY: the guard lends the memory to the stream.
+            unsafe { stream.fill_raw(in_use.address(), 7, KIB) }.unwrap();
+            if is_forgotten { std::mem::forget(in_use) } else { on_another_thread(|| drop(in_use)) }
+            assert_eq!(on_another_thread(|| host.to_vec()), [7; KIB]);
+        }
+    }
+
+    fn captured_work_is_refused_if_it_cannot_follow_another_threads_default_stream(rig) {
+        let (stream, [joined]) = (rig.device.per_thread_stream(), rig.streams());
+        let mut buffer = DeviceBuffer::<u8>::zeroed(KIB, &stream).unwrap();
+        let captured = stream.capture(|| {
+            joined.wait_for(&stream)?;
+            buffer.fill(1, &stream)?;
+            let elsewhere = on_another_thread(|| buffer.fill(2, &joined));
+            assert_matches!(elsewhere, Err(Error::Driver(DriverError::Capturing(_))));
+            buffer.fill(3, &joined)?;
+            Ok::<_, Error>(stream.wait_for(&joined)?)
+        });
+        // SAFETY: the graph keeps the buffer that it uses.
+        unsafe { captured.unwrap().0.launch(&stream) }.unwrap();
+        assert_eq!(buffer.to_vec(&stream).unwrap(), [3; KIB]);
+    }
+
     fn a_capture_moves_only_the_buffers_that_it_made(rig) {
         let [stream, joined] = rig.streams();
         let mut older = DeviceBuffer::filled(KIB, 5u32, &stream).unwrap();

@@ -264,7 +264,7 @@ fn scopes_nest_on_their_own_thread() {
     let current = Current::device(&rig.device);
     let name = || format!("{:?}", current.get().unwrap());
     let (outer, inner) = (current.scoped(rig.stack("async")).unwrap(), current.scoped(rig.stack("managed")).unwrap());
-    assert_eq!(std::thread::scope(|scope| scope.spawn(name).join().unwrap()), "pool(device)");
+    assert_eq!(on_another_thread(name), "pool(device)");
     drop(outer);
     assert_eq!(name(), "managed");
     drop(inner);

@@ -88,6 +88,27 @@ on_both_back_ends! {
         assert!(take(&full, KIB, &captured).unwrap_err().is_out_of_memory() && !stalled.has_timed_out());
     }
 
+    fn a_lender_that_is_dropped_during_a_capture_frees_its_blocks_after_their_work(rig) {
+        for is_in_graph in [false, true] {
+            let (pool, [stream, unknown]) = (rig.stack("pool(device, max=8MiB)"), rig.streams());
+            let lender = Arc::new(Lender::new(pool.clone()));
+            let mut buffer = DeviceBuffer::filled_in(6 * MIB, 1u8, &stream, lender.clone()).unwrap();
+            let address = buffer.on(&stream).unwrap().address();
+            lender.expose(address);
+            stream.synchronize().unwrap();
+            let _stalled = brief_stall(&unknown);
+            // SAFETY: any stream may use an exposed block.
+            unsafe { unknown.fill_raw(address, 2, KIB) }.unwrap();
+            let drop_both = || {
+                let filled = if is_in_graph { buffer.fill(3, &stream) } else { Ok(()) };
+                filled.map(|()| drop((buffer, lender)))
+            };
+            drop(stream.capture(drop_both).unwrap());
+            let next = DeviceBuffer::filled_in(6 * MIB, 4u8, &stream, pool.clone()).unwrap();
+            assert!(unknown.is_idle().unwrap() && next.to_vec(&stream).unwrap() == vec![4; 6 * MIB]);
+        }
+    }
+
     fn a_lender_that_is_dropped_first_keeps_its_blocks_and_then_frees_them(rig) {
         let (pool, [stream, other]) = (rig.stack("pool(device)"), rig.streams());
         for keeps_pool in [true, false] {

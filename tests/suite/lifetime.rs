@@ -97,7 +97,7 @@ fn exit_with_work_pending(rig: Rig, logged: AnyResource) {
             }
         });
     };
-    std::thread::scope(|scope| scope.spawn(leave_stragglers).join().unwrap());
+    on_another_thread(leave_stragglers);
     leave_stragglers();
     let ([stream], statics) = (rig.streams(), FOR_EVER.get_or_init(|| STACKS.map(|text| rig.stack(text)).into()));
     let cycle_all = || statics.iter().chain([&logged]).for_each(|resource| _ = rig.cycle(resource, MIB, &stream));
@@ -164,6 +164,23 @@ fn a_forked_child_copies_without_its_parents_threads() {
     );
 }
 
+#[cfg(unix)]
+#[test]
+fn a_forked_child_leaves_a_lenders_parked_blocks_alone() {
+    rows_logged_by_own_process(
+        || Rig::simulated(Config::default()),
+        |rig, _| {
+            let source = rig.stack("device");
+            let lender = memres::Lender::new(source.clone());
+            let block = take(&lender, MIB, &Stream::NONE).unwrap();
+            lender.expose(block.address());
+            give(&lender, block, &Stream::NONE);
+            holds_in_forked_child(|| (drop(lender), source.usage().live).1 == MIB);
+            assert_eq!(source.usage().live, 0);
+        },
+    );
+}
+
 #[test]
 fn after_a_fatal_error_calls_return_it_and_nothing_hangs() {
     for description in STACKS {
@@ -205,7 +222,7 @@ fn work_beside_a_capture(rig: &Rig, resource: &AnyResource, captured: &Stream) {
             stream.synchronize().unwrap();
         }
     };
-    std::thread::scope(|scope| scope.spawn(bystander).join().unwrap());
+    on_another_thread(bystander);
     rig.cycle(resource, KIB, captured);
 }
 

@@ -117,7 +117,7 @@ on_both_back_ends! {
             let stream = rig.device.per_thread_stream();
             (stall(&stream), stream.timeline())
         };
-        let (stalled, timeline) = std::thread::scope(|scope| scope.spawn(on_own_stream).join().unwrap());
+        let (stalled, timeline) = on_another_thread(on_own_stream);
         let fence = timeline.fence();
         assert!((0..50).all(|_| !fence.query().unwrap()));
         drop(stalled);

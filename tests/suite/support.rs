@@ -197,3 +197,7 @@ pub fn copy_between(rigs: &[Rig; 2]) {
     }
     rigs.iter().for_each(Rig::verify);
 }
+
+pub fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}

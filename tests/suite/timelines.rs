@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 
 use memres::sim::{Call, Config, Fault};
 use memres::{Device, DriverError, Error, Fence, Stream, code};
@@ -32,7 +31,7 @@ fn a_null_handle_or_one_is_the_legacy_stream_and_two_is_each_threads_own() {
     assert!([&null, &one].iter().all(|stream| stream.timeline() == rig.device.legacy_stream().timeline()));
     assert_eq!([&null, &one, &two].map(|stream| stream.as_raw() as usize), [0, 0, 2]);
     assert_eq!(two.timeline(), rig.device.per_thread_stream().timeline());
-    assert_ne!(two.timeline(), thread::scope(|scope| scope.spawn(|| two.timeline()).join().unwrap()));
+    assert_ne!(two.timeline(), on_another_thread(|| two.timeline()));
 }
 
 #[test]
@@ -41,7 +40,7 @@ fn a_default_streams_fence_covers_that_thread_wherever_it_is_recorded_and_at_hom
     let stream = rig.device.per_thread_stream();
     let (_gate, late) = (stream.stall().unwrap(), stream.timeline().late_fence());
     let elsewhere = || (stays_pending(&stream.fence()), stays_pending(&late));
-    assert_eq!(thread::scope(|scope| scope.spawn(elsewhere).join().unwrap()), (false, true));
+    assert_eq!(on_another_thread(elsewhere), (false, true));
 }
 
 #[test]

@@ -129,7 +129,7 @@ fn a_buffer_from_one_threads_default_stream_does_not_wait_for_anothers() {
     let (stream, pool) = (rig.device.per_thread_stream(), rig.stack("pool(device)"));
     // SAFETY: no element is read.
     let allocate = || unsafe { DeviceBuffer::<u8>::uninit_in(KIB, &stream, pool) }.unwrap();
-    let mut buffer = std::thread::scope(|scope| scope.spawn(allocate).join().unwrap());
+    let mut buffer = on_another_thread(allocate);
     rig.device.synchronize().unwrap();
     let _gate = stream.stall().unwrap();
     assert!(!is_held_back(&rig, &mut buffer, 0, true));

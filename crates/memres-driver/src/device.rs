@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::cuda::Cuda;
 use crate::defer::DROPPED_GRAPH;
 use crate::queue::Queue;
-use crate::{Driver, DriverError, RawStream, Result, Stream};
+use crate::{Driver, DriverError, Fence, RawStream, Result, Stream};
 
 /// The optional features of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,14 +171,29 @@ impl Device {
     /// The same for this device, and for the primary context of every other that the process uses.
     #[doc(hidden)]
     pub fn synchronize_with_others(&self) -> Result<()> {
-        // A wait for a simulated device covers its whole machine.
-        let count = if self.simulator().is_some() { 0 } else { Self::cuda_count()? };
-        for other in (0..count).filter(|&other| other != self.ordinal()) {
-            if Cuda::is_in_use(other)? {
-                Self::cuda(other)?.synchronize()?;
-            }
+        for other in self.others_in_use()? {
+            // A failed device runs nothing any more, which says nothing about this one.
+            other.synchronize().or_else(|error| if error.is_fatal() { Ok(()) } else { Err(error) })?;
         }
         self.synchronize()
+    }
+
+    /// For each of those devices, a fence that only the next wait for all its work completes.
+    #[doc(hidden)]
+    pub fn fences_with_others(&self) -> Result<Vec<Fence>> {
+        Ok(self.others_in_use()?.iter().chain([self]).map(|device| Queue::fence_of_all(device.context())).collect())
+    }
+
+    fn others_in_use(&self) -> Result<Vec<Self>> {
+        // A wait for a simulated device covers its whole machine.
+        let count = if self.simulator().is_some() { 0 } else { Self::cuda_count()? };
+        let mut others = Vec::new();
+        for other in (0..count).filter(|&other| other != self.ordinal()) {
+            if Cuda::is_in_use(other)? {
+                others.push(Self::cuda(other)?);
+            }
+        }
+        Ok(others)
     }
 
     /// Makes a stream that runs independently of all others.

@@ -31,7 +31,7 @@ impl GraphFamily {
         let (Ok((device, raw)), Some(id)) = (stream.parts("capturing"), stream.capture_id()) else { return };
         let mut queues = self.queues.lock();
         let index = queues.iter().position(|entry| entry.0 == raw.0).unwrap_or_else(|| {
-            queues.push((raw.0, stream.with_queue(|queue| queue.of_graph(device.context(), &self.token))));
+            queues.push((raw.0, stream.with_queue(|queue| queue.of_graph(device.context(), &self.token, None))));
             queues.len() - 1
         });
         if stream.with_queue(|queue| queue.enter_capture(id, &queues[index].1)) {

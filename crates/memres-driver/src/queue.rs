@@ -2,14 +2,16 @@
 
 use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 
 use parking_lot::Mutex;
 
+use crate::capture_mark::Graphs;
 use crate::context::Context;
+use crate::fence::Mark;
 use crate::timeline::{State, Timeline, TimelineKey};
-use crate::{CaptureMark, RawStream};
+use crate::{Fence, RawStream};
 
 struct Keys {
     last_id: u64,
@@ -37,8 +39,8 @@ pub(crate) struct Queue {
     capture: Mutex<Option<(u64, Arc<Queue>)>>,
     /// How often memres has begun a capture on it, or made it join one.
     pub(crate) captures_entered: AtomicU64,
-    /// Those of them whose graphs may be alive, oldest first.
-    pub(crate) graphs: Mutex<Vec<(CaptureMark, Timeline)>>,
+    /// Those of them whose graphs may be alive. They are made when first needed.
+    pub(crate) graphs: OnceLock<Arc<Graphs>>,
 }
 
 thread_local! {
@@ -50,11 +52,16 @@ impl Queue {
     fn new(context: Option<&Arc<Context>>, state: State) -> Self {
         let key = new_key();
         let timeline = Timeline::new(key, context.cloned(), state);
-        Self { key, timeline, capture: Mutex::new(None), captures_entered: AtomicU64::new(0), graphs: Mutex::default() }
+        Self { key, timeline, capture: Mutex::new(None), captures_entered: AtomicU64::new(0), graphs: OnceLock::new() }
     }
 
     pub(crate) fn on_stream(context: &Arc<Context>, raw: RawStream) -> Self {
         Self::new(Some(context), State::Stream { raw, before_capture: None })
+    }
+
+    /// A fence after the work of all the context's queues.
+    pub(crate) fn fence_of_all(context: &Arc<Context>) -> Fence {
+        Self::new(Some(context), State::Ended(Mark::whole_device(context))).timeline.fence()
     }
 
     /// Visits the queue of this thread's host code.
@@ -102,12 +109,13 @@ impl Queue {
         if !context.retain_in_capture(stream, id, graph.clone()) {
             return self.timeline.clone();
         }
-        capture.insert((id, self.of_graph(context, &graph))).1.timeline.clone()
+        capture.insert((id, self.of_graph(context, &graph, Some(id)))).1.timeline.clone()
     }
 
     /// The queue of work that is captured on this one, and may run for as long as `graph` lives.
-    pub(crate) fn of_graph(&self, context: &Arc<Context>, graph: &Arc<()>) -> Arc<Self> {
-        Arc::new(Self::new(Some(context), State::Graph { graph: Arc::downgrade(graph), base: self.timeline.clone() }))
+    pub(crate) fn of_graph(&self, context: &Arc<Context>, graph: &Arc<()>, capture: Option<u64>) -> Arc<Self> {
+        let state = State::Graph { graph: Arc::downgrade(graph), base: self.timeline.clone(), capture };
+        Arc::new(Self::new(Some(context), state))
     }
 
     /// Has the capture `id` go to `queue`. Returns whether it did not already.
@@ -119,7 +127,7 @@ impl Queue {
     /// Ends the timeline, unless nobody could ever ask.
     pub(crate) fn end(&mut self) {
         *self.capture.get_mut() = None;
-        self.graphs.get_mut().clear();
+        self.graphs.take();
         if self.timeline.is_watched() && !self.timeline.is_inherited() {
             self.timeline.end();
         }

@@ -40,8 +40,8 @@ pub(crate) enum State {
     Stream { raw: RawStream, before_capture: Option<Mark> },
     /// One thread's default stream.
     PerThread(ThreadId),
-    /// What was captured on `base`. It may run for as long as `graph` lives.
-    Graph { graph: Weak<()>, base: Timeline },
+    /// What was captured on `base`, in the one `capture` or in a family's. It may run for as long as `graph` lives.
+    Graph { graph: Weak<()>, base: Timeline, capture: Option<u64> },
     /// It has ended, at this mark.
     Ended(Mark),
 }
@@ -105,6 +105,17 @@ impl Timeline {
         self.is_graph() && !self.has_ended()
     }
 
+    /// The timeline that it was captured on, or itself.
+    pub fn uncaptured(&self) -> Self {
+        if let State::Graph { base, .. } = &*self.0.state.read() { base.clone() } else { self.clone() }
+    }
+
+    /// Whether it is a part of the capture that `stream` is in, and of no other.
+    pub fn is_in_capture_of(&self, stream: &Stream) -> bool {
+        let id = stream.capture_id();
+        id.is_some() && matches!(*self.0.state.read(), State::Graph { capture, .. } if capture == id)
+    }
+
     /// If it is a live graph, waits for the runs of its device's dropped graphs, so that it ends if it is one of those.
     pub fn end_if_dropped(&self) {
         if let Some(context) = self.context().filter(|_| !self.is_inherited() && self.is_live_graph()) {
@@ -162,7 +173,7 @@ impl Timeline {
             }
             // The legacy stream waits for every thread's default stream.
             State::PerThread(_) => Event::record(context, &RawStream::LEGACY),
-            State::Graph { graph, base } if graph.strong_count() == 0 => base.mark(),
+            State::Graph { graph, base, .. } if graph.strong_count() == 0 => base.mark(),
             State::Graph { .. } => Err(DriverError::Capturing("waiting")),
         }
     }

@@ -25,6 +25,8 @@ const MAX_STAND_INS: usize = 64;
 /// A block whose streams may be gone when it is freed is *parked*. It goes upstream when its stream is next known to be
 /// alive, or after a wait for every device in use. An allocation makes that wait when memory runs out, or when 4,096 blocks
 /// are parked, or 256 MiB that are also an eighth of the stack. So do [`trim`](MemoryResource::trim) and dropping.
+/// What a graph or a capture keeps a drop from freeing waits for the next `Device::synchronize`, or for upstream to be
+/// trimmed or run out.
 ///
 /// It knows a block by the address that it gave out, and must see its free. So only an [`Adaptor`](crate::Adaptor), such as
 /// `stats`, may stand over it: not `guard`, `align` or an allocator.
@@ -69,7 +71,7 @@ enum Until {
     Device,
 }
 
-/// It outlives its lender for as long as a graph holds a block that is yet to be parked.
+/// It outlives its lender while a graph holds a block that is yet to be parked, or a capture has put the last wait off.
 struct Parked {
     upstream: AnyResource,
     blocks: Vec<(Block, Until)>,
@@ -92,14 +94,10 @@ impl Parked {
 impl Drop for Parked {
     fn drop(&mut self) {
         for (block, _) in self.blocks.drain(..) {
-            // SAFETY: its graph is gone, and the lender waited for its other uses when it was dropped.
+            // SAFETY: its graph is gone, and the devices have been waited for since the lender was dropped.
             unsafe { self.upstream.deallocate(block, &Stream::NONE) };
         }
     }
-}
-
-fn wait_for_devices(upstream: &AnyResource) -> Result<(), DriverError> {
-    upstream.device().map_or(Ok(()), Device::synchronize_with_others)
 }
 
 impl Lender {
@@ -229,7 +227,8 @@ impl Lender {
         if blocks.is_empty() {
             return Ok(was_busy);
         }
-        self.free_parked(blocks, wait_for_devices(&self.upstream), &Stream::NONE).map(|()| true)
+        let waited = self.upstream.device().map_or(Ok(()), Device::synchronize_with_others);
+        self.free_parked(blocks, waited, &Stream::NONE).map(|()| true)
     }
 
     /// Not during a capture, which a wait for the device would break.
@@ -292,11 +291,18 @@ findable!(Lender);
 impl Drop for Lender {
     fn drop(&mut self) {
         let is_held_by_graph = Arc::strong_count(&self.parked) > 1;
-        let waited =
-            self.reclaim().and_then(|_| if is_held_by_graph { wait_for_devices(&self.upstream) } else { Ok(()) });
-        if waited.is_err_and(|error| !error.is_fatal()) {
+        let parked = self.parked.clone();
+        if self.origin.is_inherited() {
+            // Another thread may have been changing the list at the fork.
+            return std::mem::forget(parked);
+        }
+        let fences = self.upstream.device().map_or(Ok(Vec::new()), Device::fences_with_others);
+        if self.reclaim().map_or_else(|error| !error.is_fatal(), |_| is_held_by_graph) {
             // Work may still be using the blocks.
-            std::mem::forget(self.parked.clone());
+            match fences {
+                Ok(fences) => memres_driver::defer(DROPPED_BUFFER, fences, move || drop(parked)),
+                Err(_) => std::mem::forget(parked),
+            }
         }
     }
 }

@@ -86,25 +86,31 @@ impl Entry {
                 let goes_on = theirs.timeline() == *timeline;
                 if goes_on && theirs.capture_id() == stream.capture_id() {
                     stream.wait_for(theirs)?;
+                } else if !theirs.is_same_on_all_threads() && timeline.is_in_capture_of(stream) {
+                    return Err(DriverError::Capturing("waiting for another thread's default stream"));
                 } else if !goes_on && fence.is_none() {
                     // The use is still open, and its work since the capture really runs.
-                    stream.wait_for_uncaptured(theirs)?;
+                    hold_back_until(&timeline.uncaptured().late_fence(), stream, own)?;
                 }
                 return Ok(false);
             }
-            // The same goes for the work from before a capture on its own stream.
-            Work::Queued { timeline, .. } if own.is_graph() && *timeline == stream.uncaptured_timeline() => {
-                return Ok(false);
-            }
-            Work::Queued { .. } => match self.fence().map_or(Ok(()), |fence| stream.wait(&fence)) {
-                Err(DriverError::Capturing(_)) if own.is_graph() => return Ok(false),
-                waited => waited?,
-            },
+            Work::Queued { .. } => return self.fence().map_or(Ok(true), |fence| hold_back_until(&fence, stream, own)),
         }
         Ok(true)
     }
 
     pub(super) fn wait_on_host(&self) -> Result<(), DriverError> {
         self.hold_back(&Stream::NONE, &Stream::NONE.timeline()).map(drop)
+    }
+}
+
+/// [`Entry::hold_back`] for work that is not captured. What a capture cannot wait for is left to whoever launches it.
+fn hold_back_until(fence: &Fence, stream: &Stream, own: &Timeline) -> Result<bool, DriverError> {
+    if *fence.timeline() == stream.uncaptured_timeline() {
+        return Ok(!own.is_graph());
+    }
+    match stream.wait(fence) {
+        Err(DriverError::Capturing(_)) if own.is_graph() => Ok(false),
+        waited => waited.map(|()| true),
     }
 }

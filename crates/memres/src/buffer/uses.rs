@@ -134,7 +134,7 @@ impl Uses {
 
     /// Makes `stream` wait for the work that conflicts with a use, and opens an entry for it.
     pub(crate) fn begin(&self, range: Range<usize>, mode: Mode, stream: &Stream) -> Result<OpenUse<'_>> {
-        let (opened, timeline) = (CaptureMark::now(), stream.timeline());
+        let (opened, timeline) = (CaptureMark::now(stream), stream.timeline());
         let mut state = self.lock();
         let conflicts = Self::conflicts(&state, &range, mode, Some(&timeline));
         let mut awaited = SmallVec::<u64, 4>::new();
@@ -251,9 +251,9 @@ impl OpenUse<'_> {
     #[cold]
     fn follow_captures(&self, Entry { range, mode, work, .. }: Entry) {
         let Work::Queued { stream, timeline, .. } = work else { return };
-        let mut others = stream.graphs_since(self.opened);
+        let mut others = self.opened.graphs_since(&stream);
         if timeline.is_graph() && stream.timeline() != timeline {
-            others.push(stream.uncaptured_timeline());
+            others.push(timeline.uncaptured());
         }
         others.retain(|other| *other != timeline);
         if !others.is_empty() {
