@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memres::cudarc::driver::{CudaContext, sys};
-use memres::{DeviceBuffer, DriverError, Error, HostBuffer, MemoryResource, Stream};
+use memres::{DeviceBuffer, DriverError, Error, GraphFamily, HostBuffer, MemoryResource, Stream};
 
 use crate::support::*;
 
@@ -144,9 +144,12 @@ on_both_back_ends! {
 
     fn another_thread_waits_for_a_use_that_outlasts_its_capture_on_a_default_stream(rig) {
         for is_forgotten in [false, true] {
-            let stream = rig.device.per_thread_stream();
+            let (stream, family) = (rig.device.per_thread_stream(), GraphFamily::new());
             let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
-            let (_graph, in_use) = stream.capture(|| host.on_mut(&stream)).unwrap();
+            // SAFETY: its graphs never run.
+            let admit = || unsafe { family.admit(&stream) };
+            on_another_thread(|| stream.capture(|| (admit(), Ok::<_, Error>(())).1).unwrap());
+            let (_graph, in_use) = stream.capture(|| (admit(), host.on_mut(&stream)).1).unwrap();
             let _stalled = brief_stall(&stream);
             // SAFETY: the guard lends the memory to the stream.
             unsafe { stream.fill_raw(in_use.address(), 7, KIB) }.unwrap();
@@ -156,13 +159,17 @@ on_both_back_ends! {
     }
 
     fn captured_work_is_refused_if_it_cannot_follow_another_threads_default_stream(rig) {
-        let (stream, [joined]) = (rig.device.per_thread_stream(), rig.streams());
+        let (stream, [joined], family) = (rig.device.per_thread_stream(), rig.streams(), GraphFamily::new());
         let mut buffer = DeviceBuffer::<u8>::zeroed(KIB, &stream).unwrap();
         let captured = stream.capture(|| {
             joined.wait_for(&stream)?;
-            buffer.fill(1, &stream)?;
-            let elsewhere = on_another_thread(|| buffer.fill(2, &joined));
-            assert_matches!(elsewhere, Err(Error::Driver(DriverError::Capturing(_))));
+            for _ in 0..2 {
+                buffer.fill(1, &stream)?;
+                let elsewhere = on_another_thread(|| buffer.fill(2, &joined));
+                assert_matches!(elsewhere, Err(Error::Driver(DriverError::Capturing(_))));
+                // SAFETY: the family has one graph.
+                unsafe { family.admit(&stream) };
+            }
             buffer.fill(3, &joined)?;
             Ok::<_, Error>(stream.wait_for(&joined)?)
         });

@@ -109,6 +109,49 @@ on_both_back_ends! {
         }
     }
 
+    fn a_graph_keeps_only_its_own_block_of_a_lender_that_is_dropped_in_its_capture(rig) {
+        let (pool, [loading], stream) = (rig.stack("pool(device)"), rig.streams(), rig.device.per_thread_stream());
+        let lender = Lender::new(pool.clone());
+        let [captured, parked] = [KIB, 6 * MIB].map(|bytes| take(&lender, bytes, &loading).unwrap());
+        lender.expose(parked.address());
+        give(&lender, parked, &loading);
+        let free_and_drop = || {
+            lender.record_stream(captured.address(), &stream);
+            give(&lender, captured, &loading);
+            drop(lender);
+            Ok::<_, memres::Error>(())
+        };
+        let graph = stream.capture(free_and_drop).unwrap();
+        assert_eq!(rig.device.synchronize().map(|()| pool.trim().map(|_| pool.usage().live).unwrap()), Ok(KIB));
+        drop(graph);
+        assert_eq!(pool.trim().map(|_| pool.reserved_bytes()).unwrap(), 0);
+    }
+
+    fn two_threads_default_streams_in_one_capture_do_not_share_a_lenders_blocks(rig) {
+        let (lender, [origin]) = (Lender::new(rig.stack("pool(device)")), rig.streams());
+        let (stream, (tell, told)) = (rig.device.per_thread_stream(), std::sync::mpsc::channel());
+        let cycle = || {
+            stream.wait_for(&origin).unwrap();
+            let block = lender.allocate_in_passing(&lender, memres::layout(KIB).unwrap(), &stream).unwrap();
+            tell.send(block.address()).unwrap();
+            give(&lender, block, &Stream::NONE);
+        };
+        let (ended, rejoin) = (std::sync::Barrier::new(2), || origin.wait_for(&stream).unwrap());
+        std::thread::scope(|scope| {
+            let captured = origin.capture(|| {
+                (0..2).for_each(|_| cycle());
+                scope.spawn(|| (cycle(), rejoin(), ended.wait(), ended.wait()));
+                ended.wait();
+                rejoin();
+                Ok::<_, memres::Error>(())
+            });
+            ended.wait();
+            captured.unwrap();
+        });
+        let addresses: Vec<_> = told.try_iter().collect();
+        assert!(addresses[0] == addresses[1] && addresses[1] != addresses[2]);
+    }
+
     fn a_lender_that_is_dropped_first_keeps_its_blocks_and_then_frees_them(rig) {
         let (pool, [stream, other]) = (rig.stack("pool(device)"), rig.streams());
         for keeps_pool in [true, false] {

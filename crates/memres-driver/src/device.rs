@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::context::Context;
 use crate::cuda::Cuda;
 use crate::defer::DROPPED_GRAPH;
+use crate::fence::Mark;
 use crate::queue::Queue;
 use crate::{Driver, DriverError, Fence, RawStream, Result, Stream};
 
@@ -168,32 +169,27 @@ impl Device {
         Ok(())
     }
 
-    /// The same for this device, and for the primary context of every other that the process uses.
+    /// The same for the primary context of every other device that the process uses.
     #[doc(hidden)]
-    pub fn synchronize_with_others(&self) -> Result<()> {
-        for other in self.others_in_use()? {
-            // A failed device runs nothing any more, which says nothing about this one.
-            other.synchronize().or_else(|error| if error.is_fatal() { Ok(()) } else { Err(error) })?;
-        }
-        self.synchronize()
-    }
-
-    /// For each of those devices, a fence that only the next wait for all its work completes.
-    #[doc(hidden)]
-    pub fn fences_with_others(&self) -> Result<Vec<Fence>> {
-        Ok(self.others_in_use()?.iter().chain([self]).map(|device| Queue::fence_of_all(device.context())).collect())
-    }
-
-    fn others_in_use(&self) -> Result<Vec<Self>> {
+    pub fn synchronize_others(&self) -> Result<()> {
         // A wait for a simulated device covers its whole machine.
         let count = if self.simulator().is_some() { 0 } else { Self::cuda_count()? };
-        let mut others = Vec::new();
-        for other in (0..count).filter(|&other| other != self.ordinal()) {
-            if Cuda::is_in_use(other)? {
-                others.push(Self::cuda(other)?);
-            }
-        }
-        Ok(others)
+        let wait = |other| if Cuda::is_in_use(other)? { Self::cuda(other)?.synchronize() } else { Ok(()) };
+        // A failed device runs nothing any more.
+        let waits = (0..count).filter(|&other| other != self.ordinal()).map(wait);
+        waits.filter(|waited| !waited.as_ref().is_err_and(DriverError::is_fatal)).collect()
+    }
+
+    /// The same for those and this one.
+    #[doc(hidden)]
+    pub fn synchronize_with_others(&self) -> Result<()> {
+        self.synchronize_others().and_then(|()| self.synchronize())
+    }
+
+    /// A fence that only the next wait for all the device's work completes.
+    #[doc(hidden)]
+    pub fn fence_of_all(&self) -> Fence {
+        Queue::ended(self.context(), Mark::whole_device(self.context())).timeline.fence()
     }
 
     /// Makes a stream that runs independently of all others.

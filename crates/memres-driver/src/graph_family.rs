@@ -3,16 +3,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::Stream;
 use crate::queue::Queue;
+use crate::{Stream, StreamName};
 
 /// Graphs that share their memory, as PyTorch's do with `pool=`. What one frees during its capture on a stream, a later
 /// one may reuse on that stream, and all of it is kept until this and every one of the graphs are gone.
 #[derive(Default)]
 pub struct GraphFamily {
     token: Arc<()>,
-    /// By the stream's handle.
-    queues: Mutex<Vec<(usize, Arc<Queue>)>>,
+    queues: Mutex<Vec<(StreamName, Arc<Queue>)>>,
 }
 
 impl GraphFamily {
@@ -29,9 +28,9 @@ impl GraphFamily {
     /// outlast a run of a graph that was captured after the block was freed.
     pub unsafe fn admit(&self, stream: &Stream) {
         let (Ok((device, raw)), Some(id)) = (stream.parts("capturing"), stream.capture_id()) else { return };
-        let mut queues = self.queues.lock();
-        let index = queues.iter().position(|entry| entry.0 == raw.0).unwrap_or_else(|| {
-            queues.push((raw.0, stream.with_queue(|queue| queue.of_graph(device.context(), &self.token, None))));
+        let (name, mut queues) = (stream.name(), self.queues.lock());
+        let index = queues.iter().position(|entry| entry.0 == name).unwrap_or_else(|| {
+            queues.push((name, stream.with_queue(|queue| queue.of_graph(device.context(), &self.token))));
             queues.len() - 1
         });
         if stream.with_queue(|queue| queue.enter_capture(id, &queues[index].1)) {

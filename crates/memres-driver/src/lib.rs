@@ -45,7 +45,7 @@ pub use graph::Graph;
 pub use graph_family::GraphFamily;
 pub use pruning::push_pruning;
 pub use raw_stream::RawStream;
-pub use stream::Stream;
+pub use stream::{Stream, StreamName};
 pub use timeline::{Timeline, TimelineKey};
 pub use uncaptured::Uncaptured;
 

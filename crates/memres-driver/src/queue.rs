@@ -7,11 +7,11 @@ use std::thread;
 
 use parking_lot::Mutex;
 
+use crate::RawStream;
 use crate::capture_mark::Graphs;
 use crate::context::Context;
 use crate::fence::Mark;
 use crate::timeline::{State, Timeline, TimelineKey};
-use crate::{Fence, RawStream};
 
 struct Keys {
     last_id: u64,
@@ -59,9 +59,8 @@ impl Queue {
         Self::new(Some(context), State::Stream { raw, before_capture: None })
     }
 
-    /// A fence after the work of all the context's queues.
-    pub(crate) fn fence_of_all(context: &Arc<Context>) -> Fence {
-        Self::new(Some(context), State::Ended(Mark::whole_device(context))).timeline.fence()
+    pub(crate) fn ended(context: &Arc<Context>, at: Mark) -> Self {
+        Self::new(Some(context), State::Ended(at))
     }
 
     /// Visits the queue of this thread's host code.
@@ -109,17 +108,19 @@ impl Queue {
         if !context.retain_in_capture(stream, id, graph.clone()) {
             return self.timeline.clone();
         }
-        capture.insert((id, self.of_graph(context, &graph, Some(id)))).1.timeline.clone()
+        let timeline = capture.insert((id, self.of_graph(context, &graph))).1.timeline.clone();
+        timeline.enter_capture(id);
+        timeline
     }
 
     /// The queue of work that is captured on this one, and may run for as long as `graph` lives.
-    pub(crate) fn of_graph(&self, context: &Arc<Context>, graph: &Arc<()>, capture: Option<u64>) -> Arc<Self> {
-        let state = State::Graph { graph: Arc::downgrade(graph), base: self.timeline.clone(), capture };
-        Arc::new(Self::new(Some(context), state))
+    pub(crate) fn of_graph(&self, context: &Arc<Context>, graph: &Arc<()>) -> Arc<Self> {
+        Arc::new(Self::new(Some(context), State::Graph { graph: Arc::downgrade(graph), base: self.timeline.clone() }))
     }
 
     /// Has the capture `id` go to `queue`. Returns whether it did not already.
     pub(crate) fn enter_capture(&self, id: u64, queue: &Arc<Self>) -> bool {
+        queue.timeline.enter_capture(id);
         let before = self.capture.lock().replace((id, queue.clone()));
         before.is_none_or(|before| before.0 != id || !Arc::ptr_eq(&before.1, queue))
     }

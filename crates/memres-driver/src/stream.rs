@@ -2,6 +2,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::thread::{self, ThreadId};
 
 use cudarc::driver::{CudaStream, sys};
 
@@ -18,6 +19,10 @@ struct Handle {
     device: Device,
     owner: Owner,
 }
+
+/// The same for all wrappers of a live stream: its handle, and the thread if each has its own stream by that handle.
+#[doc(hidden)]
+pub type StreamName = (usize, Option<ThreadId>);
 
 /// Where a stream's queue is.
 enum Order {
@@ -192,6 +197,12 @@ impl Stream {
     #[inline]
     pub fn is_same_on_all_threads(&self) -> bool {
         !self.0.as_ref().is_some_and(|handle| matches!(handle.order, Order::PerThread))
+    }
+
+    /// Which stream it means to this thread.
+    #[doc(hidden)]
+    pub fn name(&self) -> StreamName {
+        (self.as_raw() as usize, (!self.is_same_on_all_threads()).then(|| thread::current().id()))
     }
 
     /// Whether the work queued so far is done. During a capture it is not.

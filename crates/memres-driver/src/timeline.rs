@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
-use parking_lot::{RwLock, RwLockWriteGuard};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use crate::context::Context;
 use crate::defer::DROPPED_GRAPH;
@@ -30,6 +30,8 @@ struct Shared {
     context: Option<Arc<Context>>,
     state: RwLock<State>,
     is_graph: bool,
+    /// The driver's number for the latest capture that went to it. A family's timeline has many.
+    capture: Mutex<Option<u64>>,
     synchronizations: Synchronizations,
 }
 
@@ -40,8 +42,8 @@ pub(crate) enum State {
     Stream { raw: RawStream, before_capture: Option<Mark> },
     /// One thread's default stream.
     PerThread(ThreadId),
-    /// What was captured on `base`, in the one `capture` or in a family's. It may run for as long as `graph` lives.
-    Graph { graph: Weak<()>, base: Timeline, capture: Option<u64> },
+    /// What was captured on `base`. It may run for as long as `graph` lives.
+    Graph { graph: Weak<()>, base: Timeline },
     /// It has ended, at this mark.
     Ended(Mark),
 }
@@ -54,6 +56,7 @@ impl Timeline {
             context,
             state: RwLock::new(state),
             is_graph,
+            capture: Mutex::new(None),
             synchronizations: Default::default(),
         }))
     }
@@ -105,15 +108,13 @@ impl Timeline {
         self.is_graph() && !self.has_ended()
     }
 
-    /// The timeline that it was captured on, or itself.
-    pub fn uncaptured(&self) -> Self {
-        if let State::Graph { base, .. } = &*self.0.state.read() { base.clone() } else { self.clone() }
+    /// Whether it is a part of the capture that `stream` is in.
+    pub fn is_in_capture_of(&self, stream: &Stream) -> bool {
+        stream.capture_id().is_some_and(|id| *self.0.capture.lock() == Some(id))
     }
 
-    /// Whether it is a part of the capture that `stream` is in, and of no other.
-    pub fn is_in_capture_of(&self, stream: &Stream) -> bool {
-        let id = stream.capture_id();
-        id.is_some() && matches!(*self.0.state.read(), State::Graph { capture, .. } if capture == id)
+    pub(crate) fn enter_capture(&self, id: u64) {
+        *self.0.capture.lock() = Some(id);
     }
 
     /// If it is a live graph, waits for the runs of its device's dropped graphs, so that it ends if it is one of those.
@@ -173,7 +174,7 @@ impl Timeline {
             }
             // The legacy stream waits for every thread's default stream.
             State::PerThread(_) => Event::record(context, &RawStream::LEGACY),
-            State::Graph { graph, base, .. } if graph.strong_count() == 0 => base.mark(),
+            State::Graph { graph, base } if graph.strong_count() == 0 => base.mark(),
             State::Graph { .. } => Err(DriverError::Capturing("waiting")),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use memres_driver::Origin;
+use memres_driver::{Origin, StreamName};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -25,8 +25,8 @@ const MAX_STAND_INS: usize = 64;
 /// A block whose streams may be gone when it is freed is *parked*. It goes upstream when its stream is next known to be
 /// alive, or after a wait for every device in use. An allocation makes that wait when memory runs out, or when 4,096 blocks
 /// are parked, or 256 MiB that are also an eighth of the stack. So do [`trim`](MemoryResource::trim) and dropping.
-/// What a graph or a capture keeps a drop from freeing waits for the next `Device::synchronize`, or for upstream to be
-/// trimmed or run out.
+/// A drop during [`Stream::capture`] leaves it to the next [`Device::synchronize`], trim or shortage. It would break
+/// another runtime's capture.
 ///
 /// It knows a block by the address that it gave out, and must see its free. So only an [`Adaptor`](crate::Adaptor), such as
 /// `stats`, may stand over it: not `guard`, `align` or an allocator.
@@ -66,8 +66,8 @@ struct Note {
 enum Until {
     /// The stream with this unique id turns up again, or the device is waited for.
     Stream(u64),
-    /// The same for this capture, on the stream with this handle.
-    Capture(u64, usize),
+    /// The same for this capture, on this stream.
+    Capture(u64, StreamName),
     Device,
 }
 
@@ -115,13 +115,14 @@ impl Lender {
     }
 
     /// Makes the free of the live block at `address` also come after the work that `stream` then has. No stream waits
-    /// for another on that account.
+    /// for another on that account. A capture of a thread's default stream keeps the block only if that thread frees it.
     pub fn record_stream(&self, address: usize, stream: &Stream) {
         self.note(address, |note| {
             let is_same = |known: &Stream| (known.as_raw(), known.device()) == (stream.as_raw(), stream.device());
             if !stream.is_same_on_all_threads() {
                 note.parks = Some(Until::Device);
-            } else if !note.also_on.iter().any(is_same) {
+            }
+            if !note.also_on.iter().any(is_same) {
                 note.also_on.push(stream.clone());
             }
         });
@@ -132,7 +133,7 @@ impl Lender {
     pub fn allocate_in_passing(&self, top: &dyn MemoryResource, layout: Layout, stream: &Stream) -> Result<Block> {
         self.origin.check()?;
         let (until, on) = match (stream.capture_id(), stream.unique_id().zip(stream.device())) {
-            (Some(capture), _) => (Until::Capture(capture, stream.as_raw() as usize), stream.clone()),
+            (Some(capture), _) => (Until::Capture(capture, stream.name()), stream.clone()),
             (None, Some((id, device))) => (Until::Stream(id), self.stand_in(id, device)?),
             (None, None) => (Until::Device, stream.clone()),
         };
@@ -290,19 +291,24 @@ findable!(Lender);
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        let is_held_by_graph = Arc::strong_count(&self.parked) > 1;
-        let parked = self.parked.clone();
         if self.origin.is_inherited() {
             // Another thread may have been changing the list at the fork.
-            return std::mem::forget(parked);
+            return std::mem::forget(self.parked.clone());
         }
-        let fences = self.upstream.device().map_or(Ok(Vec::new()), Device::fences_with_others);
-        if self.reclaim().map_or_else(|error| !error.is_fatal(), |_| is_held_by_graph) {
-            // Work may still be using the blocks.
-            match fences {
-                Ok(fences) => memres_driver::defer(DROPPED_BUFFER, fences, move || drop(parked)),
-                Err(_) => std::mem::forget(parked),
-            }
+        let is_held_by_graph = Arc::strong_count(&self.parked) > 1;
+        if is_held_by_graph || !self.parked.lock().blocks.is_empty() {
+            free_after_wait(self.parked.clone(), self.upstream.clone(), Device::synchronize_with_others);
         }
     }
+}
+
+/// Frees the blocks of a dropped lender. If `wait` fails, as during a capture, it leaves them to the next wait for the device.
+fn free_after_wait(parked: Arc<Mutex<Parked>>, upstream: AnyResource, wait: fn(&Device) -> Result<(), DriverError>) {
+    if let Some(device) = upstream.device().filter(|device| wait(device).is_err_and(|error| !error.is_fatal())) {
+        let fences = vec![device.fence_of_all()];
+        let again = move || free_after_wait(parked, upstream, Device::synchronize_others);
+        return memres_driver::defer(DROPPED_BUFFER, fences, again);
+    }
+    let blocks = parked.lock().take(|_| true);
+    drop(Parked { upstream, blocks, bytes: 0 });
 }

@@ -31,9 +31,19 @@ pub(super) enum Work {
     Queued {
         stream: Stream,
         timeline: Timeline,
+        /// If that is a graph, the timeline outside it of the stream that `stream` meant to the use's thread.
+        base: Option<Timeline>,
         fence: Option<Fence>,
     },
     Job(Job, Line),
+}
+
+impl Work {
+    /// What this thread gives `stream`, whose timeline is `timeline`.
+    pub(super) fn queued(stream: &Stream, timeline: Timeline, fence: Option<Fence>) -> Self {
+        let base = timeline.is_graph().then(|| stream.uncaptured_timeline());
+        Self::Queued { stream: stream.clone(), timeline, base, fence }
+    }
 }
 
 impl Entry {
@@ -81,16 +91,16 @@ impl Entry {
         match &self.work {
             Work::Job(job, _) => job.wait(),
             Work::Queued { timeline, .. } if timeline == own => {}
-            Work::Queued { stream: theirs, timeline, fence } if timeline.is_graph() => {
+            Work::Queued { stream: theirs, timeline, base: Some(base), fence } => {
                 // Whoever launches a graph orders it with other work. Only within one capture is that our task.
-                let goes_on = theirs.timeline() == *timeline;
-                if goes_on && theirs.capture_id() == stream.capture_id() {
+                if timeline.is_in_capture_of(stream) {
+                    if theirs.uncaptured_timeline() != *base {
+                        return Err(DriverError::Capturing("waiting for another thread's default stream"));
+                    }
                     stream.wait_for(theirs)?;
-                } else if !theirs.is_same_on_all_threads() && timeline.is_in_capture_of(stream) {
-                    return Err(DriverError::Capturing("waiting for another thread's default stream"));
-                } else if !goes_on && fence.is_none() {
+                } else if fence.is_none() && !timeline.is_in_capture_of(theirs) {
                     // The use is still open, and its work since the capture really runs.
-                    hold_back_until(&timeline.uncaptured().late_fence(), stream, own)?;
+                    hold_back_until(&base.late_fence(), stream, own)?;
                 }
                 return Ok(false);
             }

@@ -49,7 +49,8 @@ impl State {
     }
 
     fn push_closed(&mut self, range: Range<usize>, mode: Mode, stream: &Stream, timeline: Timeline) {
-        self.push(range, mode, Work::Queued { stream: stream.clone(), fence: Some(timeline.late_fence()), timeline });
+        let fence = Some(timeline.late_fence());
+        self.push(range, mode, Work::queued(stream, timeline, fence));
     }
 
     /// Keeps the entries few, at the price of some needless waits.
@@ -154,7 +155,7 @@ impl Uses {
             // Whatever conflicts with such an entry also conflicts with the new one.
             !(is_before && entry.is_within(&range) && (mode == Mode::Write || entry.mode == Mode::Read))
         });
-        let serial = state.push(range, mode, Work::Queued { stream: stream.clone(), timeline, fence: None });
+        let serial = state.push(range, mode, Work::queued(stream, timeline, None));
         Ok(OpenUse { uses: self, serial, opened })
     }
 
@@ -250,16 +251,20 @@ impl OpenUse<'_> {
     /// Enters the other timelines that its work may have gone to, since captures began or ended while it was open.
     #[cold]
     fn follow_captures(&self, Entry { range, mode, work, .. }: Entry) {
-        let Work::Queued { stream, timeline, .. } = work else { return };
+        let Work::Queued { stream, timeline, base, .. } = work else { return };
+        let base = base.unwrap_or_else(|| timeline.clone());
         let mut others = self.opened.graphs_since(&stream);
-        if timeline.is_graph() && stream.timeline() != timeline {
-            others.push(timeline.uncaptured());
-        }
         others.retain(|other| *other != timeline);
-        if !others.is_empty() {
-            others.into_iter().for_each(|other| self.uses.lock().push_closed(range.clone(), mode, &stream, other));
-            self.uses.expect_sharing();
+        let has_left_capture = timeline.is_graph() && !(others.is_empty() && timeline.is_in_capture_of(&stream));
+        others.extend(has_left_capture.then(|| base.clone()));
+        if others.is_empty() {
+            return;
         }
+        for timeline in others {
+            let (base, fence) = (timeline.is_graph().then(|| base.clone()), Some(timeline.late_fence()));
+            self.uses.lock().push(range.clone(), mode, Work::Queued { stream: stream.clone(), timeline, base, fence });
+        }
+        self.uses.expect_sharing();
     }
 }
 
