@@ -158,6 +158,19 @@ on_both_back_ends! {
         }
     }
 
+    fn the_cpu_waits_for_a_forgotten_use_during_its_familys_next_capture(rig) {
+        let ([stream], family) = (rig.streams(), GraphFamily::new());
+        let mut host = HostBuffer::<u8>::zeroed(KIB, &rig.device).unwrap();
+        // SAFETY: its graphs never run.
+        let admit = || unsafe { family.admit(&stream) };
+        let (_graph, in_use) = stream.capture(|| (admit(), host.on_mut(&stream)).1).unwrap();
+        let _stalled = brief_stall(&stream);
+        // SAFETY: the guard lends the memory to the stream.
+        unsafe { stream.fill_raw(in_use.address(), 7, KIB) }.unwrap();
+        std::mem::forget(in_use);
+        assert_eq!(stream.capture(|| (admit(), Ok::<_, Error>(host.to_vec())).1).unwrap().1, [7; KIB]);
+    }
+
     fn captured_work_is_refused_if_it_cannot_follow_another_threads_default_stream(rig) {
         let (stream, [joined], family) = (rig.device.per_thread_stream(), rig.streams(), GraphFamily::new());
         let mut buffer = DeviceBuffer::<u8>::zeroed(KIB, &stream).unwrap();

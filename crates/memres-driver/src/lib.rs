@@ -32,7 +32,7 @@ mod synchronizations;
 mod timeline;
 mod uncaptured;
 
-pub use capture_mark::CaptureMark;
+pub use capture_mark::{Capture, CaptureMark};
 pub use cudarc;
 pub use defer::defer;
 pub use device::{Capabilities, Device, DeviceInfo};

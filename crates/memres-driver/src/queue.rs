@@ -8,7 +8,7 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::RawStream;
-use crate::capture_mark::Graphs;
+use crate::capture_mark::Captures;
 use crate::context::Context;
 use crate::fence::Mark;
 use crate::timeline::{State, Timeline, TimelineKey};
@@ -40,7 +40,7 @@ pub(crate) struct Queue {
     /// How often memres has begun a capture on it, or made it join one.
     pub(crate) captures_entered: AtomicU64,
     /// Those of them whose graphs may be alive. They are made when first needed.
-    pub(crate) graphs: OnceLock<Arc<Graphs>>,
+    pub(crate) graphs: OnceLock<Arc<Captures>>,
 }
 
 thread_local! {
@@ -108,9 +108,7 @@ impl Queue {
         if !context.retain_in_capture(stream, id, graph.clone()) {
             return self.timeline.clone();
         }
-        let timeline = capture.insert((id, self.of_graph(context, &graph))).1.timeline.clone();
-        timeline.enter_capture(id);
-        timeline
+        capture.insert((id, self.of_graph(context, &graph))).1.timeline.clone()
     }
 
     /// The queue of work that is captured on this one, and may run for as long as `graph` lives.
@@ -120,7 +118,6 @@ impl Queue {
 
     /// Has the capture `id` go to `queue`. Returns whether it did not already.
     pub(crate) fn enter_capture(&self, id: u64, queue: &Arc<Self>) -> bool {
-        queue.timeline.enter_capture(id);
         let before = self.capture.lock().replace((id, queue.clone()));
         before.is_none_or(|before| before.0 != id || !Arc::ptr_eq(&before.1, queue))
     }

@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
-use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use parking_lot::{RwLock, RwLockWriteGuard};
 
 use crate::context::Context;
 use crate::defer::DROPPED_GRAPH;
@@ -30,8 +30,6 @@ struct Shared {
     context: Option<Arc<Context>>,
     state: RwLock<State>,
     is_graph: bool,
-    /// The driver's number for the latest capture that went to it. A family's timeline has many.
-    capture: Mutex<Option<u64>>,
     synchronizations: Synchronizations,
 }
 
@@ -56,7 +54,6 @@ impl Timeline {
             context,
             state: RwLock::new(state),
             is_graph,
-            capture: Mutex::new(None),
             synchronizations: Default::default(),
         }))
     }
@@ -106,15 +103,6 @@ impl Timeline {
     /// Whether it is a capture whose work may yet run. This does not block.
     pub fn is_live_graph(&self) -> bool {
         self.is_graph() && !self.has_ended()
-    }
-
-    /// Whether it is a part of the capture that `stream` is in.
-    pub fn is_in_capture_of(&self, stream: &Stream) -> bool {
-        stream.capture_id().is_some_and(|id| *self.0.capture.lock() == Some(id))
-    }
-
-    pub(crate) fn enter_capture(&self, id: u64) {
-        *self.0.capture.lock() = Some(id);
     }
 
     /// If it is a live graph, waits for the runs of its device's dropped graphs, so that it ends if it is one of those.

@@ -25,8 +25,8 @@ const MAX_STAND_INS: usize = 64;
 /// A block whose streams may be gone when it is freed is *parked*. It goes upstream when its stream is next known to be
 /// alive, or after a wait for every device in use. An allocation makes that wait when memory runs out, or when 4,096 blocks
 /// are parked, or 256 MiB that are also an eighth of the stack. So do [`trim`](MemoryResource::trim) and dropping.
-/// A drop during [`Stream::capture`] leaves it to the next [`Device::synchronize`], trim or shortage. It would break
-/// another runtime's capture.
+/// A drop during [`Stream::capture`] leaves the wait to the next [`Device::synchronize`], or to a trim or shortage of any of
+/// the device's resources. A drop's wait breaks another runtime's capture, so let it happen before one begins.
 ///
 /// It knows a block by the address that it gave out, and must see its free. So only an [`Adaptor`](crate::Adaptor), such as
 /// `stats`, may stand over it: not `guard`, `align` or an allocator.

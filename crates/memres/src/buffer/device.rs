@@ -214,7 +214,7 @@ impl<T: Pod, R: MemoryResource + Clone + 'static> DeviceBuffer<T, R> {
 
     fn move_to_capacity(&mut self, capacity: usize, stream: &Stream) -> Result<()> {
         let start = CaptureMark::now(stream);
-        let check = || match start.graphs_since(stream).is_empty() || self.storage.uses.began_in_capture_of(stream) {
+        let check = || match start.captures_since(stream).is_empty() || self.storage.uses.began_in_capture_of(stream) {
             false if !self.is_empty() => Err(DriverError::Capturing("moving a buffer's elements")),
             _ => Ok(()),
         };

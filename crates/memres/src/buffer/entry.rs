@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memres_driver::Timeline;
+use memres_driver::{Capture, Timeline};
 
 use super::Job;
 use crate::transfer::Line;
@@ -31,8 +31,8 @@ pub(super) enum Work {
     Queued {
         stream: Stream,
         timeline: Timeline,
-        /// If that is a graph, the timeline outside it of the stream that `stream` meant to the use's thread.
-        base: Option<Timeline>,
+        /// If that is a graph.
+        capture: Option<Box<Capture>>,
         fence: Option<Fence>,
     },
     Job(Job, Line),
@@ -41,8 +41,7 @@ pub(super) enum Work {
 impl Work {
     /// What this thread gives `stream`, whose timeline is `timeline`.
     pub(super) fn queued(stream: &Stream, timeline: Timeline, fence: Option<Fence>) -> Self {
-        let base = timeline.is_graph().then(|| stream.uncaptured_timeline());
-        Self::Queued { stream: stream.clone(), timeline, base, fence }
+        Self::Queued { stream: stream.clone(), capture: Capture::of(stream, &timeline).map(Box::new), timeline, fence }
     }
 }
 
@@ -91,16 +90,16 @@ impl Entry {
         match &self.work {
             Work::Job(job, _) => job.wait(),
             Work::Queued { timeline, .. } if timeline == own => {}
-            Work::Queued { stream: theirs, timeline, base: Some(base), fence } => {
+            Work::Queued { stream: theirs, capture: Some(capture), fence, .. } => {
                 // Whoever launches a graph orders it with other work. Only within one capture is that our task.
-                if timeline.is_in_capture_of(stream) {
-                    if theirs.uncaptured_timeline() != *base {
+                if capture.includes(stream) {
+                    if theirs.uncaptured_timeline() != capture.base {
                         return Err(DriverError::Capturing("waiting for another thread's default stream"));
                     }
                     stream.wait_for(theirs)?;
-                } else if fence.is_none() && !timeline.is_in_capture_of(theirs) {
+                } else if fence.is_none() && !capture.includes(theirs) {
                     // The use is still open, and its work since the capture really runs.
-                    hold_back_until(&base.late_fence(), stream, own)?;
+                    hold_back_until(&capture.base.late_fence(), stream, own)?;
                 }
                 return Ok(false);
             }

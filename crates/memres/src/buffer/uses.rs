@@ -251,18 +251,16 @@ impl OpenUse<'_> {
     /// Enters the other timelines that its work may have gone to, since captures began or ended while it was open.
     #[cold]
     fn follow_captures(&self, Entry { range, mode, work, .. }: Entry) {
-        let Work::Queued { stream, timeline, base, .. } = work else { return };
-        let base = base.unwrap_or_else(|| timeline.clone());
-        let mut others = self.opened.graphs_since(&stream);
-        others.retain(|other| *other != timeline);
-        let has_left_capture = timeline.is_graph() && !(others.is_empty() && timeline.is_in_capture_of(&stream));
-        others.extend(has_left_capture.then(|| base.clone()));
-        if others.is_empty() {
+        let Work::Queued { stream, capture: own, .. } = work else { return };
+        let others = self.opened.captures_since(&stream).into_iter().filter(|other| Some(other) != own.as_deref());
+        let mut followed: Vec<_> = others.map(|other| (other.graph.clone(), Some(Box::new(other)))).collect();
+        followed.extend(own.filter(|own| !own.includes(&stream)).map(|own| (own.base, None)));
+        if followed.is_empty() {
             return;
         }
-        for timeline in others {
-            let (base, fence) = (timeline.is_graph().then(|| base.clone()), Some(timeline.late_fence()));
-            self.uses.lock().push(range.clone(), mode, Work::Queued { stream: stream.clone(), timeline, base, fence });
+        for (timeline, capture) in followed {
+            let (stream, fence) = (stream.clone(), Some(timeline.late_fence()));
+            self.uses.lock().push(range.clone(), mode, Work::Queued { stream, timeline, capture, fence });
         }
         self.uses.expect_sharing();
     }
