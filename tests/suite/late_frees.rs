@@ -167,3 +167,16 @@ fn the_pageable_memory_that_a_dropped_transfer_owns_is_waited_for() {
         assert!(target.to_vec(&stream).unwrap() == pattern(6 * MIB, 1));
     }
 }
+
+#[test]
+fn a_trim_waits_for_the_first_of_many_such_buffers() {
+    let rig = Rig::simulated(Config::default());
+    let ([slow, quick], [pool, other]) = (rig.streams(), ["pool(device)"; 2].map(|pool| rig.stack(pool)));
+    let _stalled = brief_stall(&slow);
+    drop_under_a_download(&pool, KIB, &slow).unwrap();
+    let gate = quick.stall().unwrap();
+    (0..40).for_each(|_| drop_under_a_download(&other, KIB, &quick).unwrap());
+    gate.open();
+    assert_eq!(pool.trim().map(|_| pool.reserved_bytes()).unwrap(), 0);
+    other.trim().unwrap();
+}

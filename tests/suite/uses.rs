@@ -157,15 +157,17 @@ fn a_small_pageable_upload_with_nothing_before_it_needs_no_thread() {
 
 #[test]
 fn readers_that_have_come_and_gone_are_forgotten() {
-    let (rig, [writer], mut buffer) = idle_buffer();
-    for _ in 0..200 {
-        let [reader] = rig.streams();
-        let gate = reader.stall().unwrap();
-        drop((buffer.on(&reader).unwrap(), gate));
-        Stream::NONE.wait_for(&reader).unwrap();
+    for readers in [60, 200] {
+        let (rig, [writer], mut buffer) = idle_buffer();
+        for _ in 0..readers {
+            let [reader] = rig.streams();
+            let gate = reader.stall().unwrap();
+            drop((buffer.on(&reader).unwrap(), gate));
+            Stream::NONE.wait_for(&reader).unwrap();
+        }
+        buffer.fill(1, &writer).unwrap();
+        assert!(rig.simulator().calls(Call::StreamWait) <= 33);
     }
-    buffer.fill(1, &writer).unwrap();
-    assert!(rig.simulator().calls(Call::StreamWait) <= 33);
 }
 
 #[test]
@@ -280,4 +282,13 @@ fn a_stream_that_uses_a_buffer_of_a_capture_is_not_drawn_into_it() {
     };
     assert!(!captured.capture(use_on_both).unwrap().1);
     assert_eq!(buffer.to_vec(&outsider).unwrap(), [2; KIB]);
+}
+
+#[test]
+fn a_captured_write_does_not_stand_in_for_the_work_from_before_its_capture() {
+    let (rig, [stream], mut buffer) = idle_buffer();
+    let _gate = stream.stall().unwrap();
+    buffer.fill(1, &stream).unwrap();
+    let _graph = stream.capture(|| buffer.fill(2, &stream)).unwrap();
+    assert!(is_held_back(&rig, &mut buffer, 0, false));
 }
