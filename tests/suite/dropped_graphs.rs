@@ -218,3 +218,15 @@ fn a_graph_that_is_not_dropped_is_not_waited_for() {
     assert!(take(&pool, 6 * MIB, &captured).unwrap_err().is_out_of_memory() && pool.trim().unwrap() == 0);
     assert!(!stalled.has_timed_out());
 }
+
+#[test]
+fn a_trim_waits_for_the_first_run_after_many_on_other_streams() {
+    let rig = Rig::simulated(Config::default());
+    let (pool, [captured, first, others @ ..]) = (rig.stack("pool(device)"), rig.streams::<12>());
+    let (graph, ()) =
+        captured.capture(|| take(&pool, KIB, &captured).map(|block| give(&pool, block, &captured))).unwrap();
+    let _stalled = brief_stall(&first);
+    [&first].into_iter().chain(&others).for_each(|stream| launch(&graph, stream));
+    drop(graph);
+    assert!(pool.trim().unwrap() > 0 && first.is_idle().unwrap());
+}

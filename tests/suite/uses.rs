@@ -292,3 +292,14 @@ fn a_captured_write_does_not_stand_in_for_the_work_from_before_its_capture() {
     let _graph = stream.capture(|| buffer.fill(2, &stream)).unwrap();
     assert!(is_held_back(&rig, &mut buffer, 0, false));
 }
+
+#[test]
+fn a_graph_from_before_a_guard_does_not_keep_its_buffer() {
+    let (_rig, [stream, other], mut buffer) = idle_buffer();
+    let (pool, capture_nothing) = (buffer.resource().clone(), |on: &Stream| on.capture(|| Ok::<_, Error>(())).unwrap());
+    let (_earlier, in_use) = (capture_nothing(&stream), buffer.on_mut(&stream).unwrap());
+    let _elsewhere = capture_nothing(&other);
+    drop(in_use);
+    drop(buffer);
+    assert_eq!(pool.trim().map(|_| pool.reserved_bytes()).unwrap(), 0);
+}
