@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use memres::cudarc::driver::{CudaContext, sys};
-use memres::{DeviceBuffer, DriverError, Error, GraphFamily, HostBuffer, MemoryResource, Stream};
+use memres::{DeviceBuffer, DriverError, Error, Graph, GraphFamily, HostBuffer, MemoryResource, Stream};
 
 use crate::support::*;
 
@@ -13,6 +13,17 @@ const FREES: [&str; 6] =
 
 fn is_all_free(stack: &impl MemoryResource) -> bool {
     stack.trim().is_ok() && stack.usage().live + stack.usage().pending == 0
+}
+
+/// Drops `buffer`, which `graph` writes, and checks that a run leaves its resource's next buffer alone.
+fn assert_is_kept_by(graph: &Graph, buffer: DeviceBuffer<u8>, stream: &Stream) {
+    let pool = buffer.resource().clone();
+    drop(buffer);
+    pool.trim().unwrap();
+    let other = DeviceBuffer::filled_in(KIB, 1u8, stream, pool).unwrap();
+    // SAFETY: the graph keeps the buffer that it uses.
+    unsafe { graph.launch(stream) }.unwrap();
+    assert_eq!(other.to_vec(stream).unwrap(), [1; KIB]);
 }
 
 on_both_back_ends! {
@@ -94,18 +105,13 @@ on_both_back_ends! {
     fn a_use_that_is_open_during_captures_keeps_its_buffer_for_each_graph(rig) {
         for kept in 0..2 {
             let (pool, [stream]) = (rig.stack("pool(device)"), rig.streams());
-            let mut buffer = DeviceBuffer::<u8>::zeroed_in(KIB, &stream, pool.clone()).unwrap();
+            let mut buffer = DeviceBuffer::<u8>::zeroed_in(KIB, &stream, pool).unwrap();
             let in_use = buffer.on_mut(&stream).unwrap();
             // SAFETY: the guard lends the memory to the stream.
             let capture = |_| stream.capture(|| unsafe { stream.fill_raw(in_use.address(), 7, KIB) }).unwrap().0;
             let graph = [0, 1].map(capture).into_iter().nth(kept).unwrap();
             drop(in_use);
-            drop(buffer);
-            pool.trim().unwrap();
-            let other = DeviceBuffer::filled_in(KIB, 1u8, &stream, pool.clone()).unwrap();
-            // SAFETY: the graph keeps the buffer that it uses.
-            unsafe { graph.launch(&stream) }.unwrap();
-            assert_eq!(other.to_vec(&stream).unwrap(), [1; KIB]);
+            assert_is_kept_by(&graph, buffer, &stream);
         }
     }
 
@@ -126,20 +132,15 @@ on_both_back_ends! {
 
     fn a_use_of_one_threads_default_stream_keeps_its_buffer_for_a_graph_when_another_drops_it(rig) {
         let (pool, stream) = (rig.stack("pool(device)"), rig.device.per_thread_stream());
-        let mut buffer = DeviceBuffer::<u8>::zeroed_in(KIB, &stream, pool.clone()).unwrap();
+        let mut buffer = DeviceBuffer::<u8>::zeroed_in(KIB, &stream, pool).unwrap();
         let (in_use, graph) = on_another_thread(|| {
-            let in_use = DeviceBuffer::on_mut(&mut buffer, &stream).unwrap();
+            let in_use = buffer.on_mut(&stream).unwrap();
             // SAFETY: the guard lends the memory to the stream.
             let (graph, ()) = stream.capture(|| unsafe { stream.fill_raw(in_use.address(), 7, KIB) }).unwrap();
             (in_use, graph)
         });
         drop(in_use);
-        drop(buffer);
-        pool.trim().unwrap();
-        let other = DeviceBuffer::filled_in(KIB, 1u8, &stream, pool.clone()).unwrap();
-        // SAFETY: the graph keeps the buffer that it uses.
-        unsafe { graph.launch(&stream) }.unwrap();
-        assert_eq!(other.to_vec(&stream).unwrap(), [1; KIB]);
+        assert_is_kept_by(&graph, buffer, &stream);
     }
 
     fn another_thread_waits_for_a_use_that_outlasts_its_capture_on_a_default_stream(rig) {

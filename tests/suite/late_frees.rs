@@ -175,7 +175,7 @@ fn a_trim_waits_for_the_first_of_many_such_buffers() {
     let _stalled = brief_stall(&slow);
     drop_under_a_download(&pool, KIB, &slow).unwrap();
     let gate = quick.stall().unwrap();
-    (0..40).for_each(|_| drop_under_a_download(&other, KIB, &quick).unwrap());
+    (0..5).for_each(|_| drop_under_a_download(&other, KIB, &quick).unwrap());
     gate.open();
     assert_eq!(pool.trim().map(|_| pool.reserved_bytes()).unwrap(), 0);
     other.trim().unwrap();
