@@ -127,31 +127,6 @@ on_both_back_ends! {
         assert_eq!(pool.trim().map(|_| pool.reserved_bytes()).unwrap(), 0);
     }
 
-    fn two_threads_default_streams_in_one_capture_do_not_share_a_lenders_blocks(rig) {
-        let (lender, [origin]) = (Lender::new(rig.stack("pool(device)")), rig.streams());
-        let (stream, (tell, told)) = (rig.device.per_thread_stream(), std::sync::mpsc::channel());
-        let cycle = || {
-            stream.wait_for(&origin).unwrap();
-            let block = lender.allocate_in_passing(&lender, memres::layout(KIB).unwrap(), &stream).unwrap();
-            tell.send(block.address()).unwrap();
-            give(&lender, block, &Stream::NONE);
-        };
-        let (ended, rejoin) = (std::sync::Barrier::new(2), || origin.wait_for(&stream).unwrap());
-        std::thread::scope(|scope| {
-            let captured = origin.capture(|| {
-                (0..2).for_each(|_| cycle());
-                scope.spawn(|| (cycle(), rejoin(), ended.wait(), ended.wait()));
-                ended.wait();
-                rejoin();
-                Ok::<_, memres::Error>(())
-            });
-            ended.wait();
-            captured.unwrap();
-        });
-        let addresses: Vec<_> = told.try_iter().collect();
-        assert!(addresses[0] == addresses[1] && addresses[1] != addresses[2]);
-    }
-
     fn a_lender_that_is_dropped_first_keeps_its_blocks_and_then_frees_them(rig) {
         let (pool, [stream, other]) = (rig.stack("pool(device)"), rig.streams());
         for keeps_pool in [true, false] {

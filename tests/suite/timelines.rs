@@ -220,3 +220,16 @@ fn asking_to_be_notified_does_not_wait_for_the_work() {
     drop(stalled);
     assert!(eventually(|| runs.load(Ordering::SeqCst) == 1));
 }
+
+#[test]
+fn a_family_has_one_timeline_for_each_stream_and_each_threads_default_stream() {
+    let (rig, family) = (rig(), memres::GraphFamily::new());
+    let ([one, other], default) = (rig.streams(), rig.device.per_thread_stream());
+    let in_family = |stream: &Stream| {
+        // SAFETY: its graphs never run.
+        let admit = || unsafe { family.admit(stream) };
+        stream.capture(|| Ok::<_, Error>((admit(), stream.timeline()).1)).unwrap().1
+    };
+    let [here, there] = [(); 2].map(|()| on_another_thread(|| [&one, &other, &default].map(in_family)));
+    assert!(here[..2] == there[..2] && here[0] != here[1] && here[2] != there[2]);
+}
